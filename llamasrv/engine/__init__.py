@@ -1,0 +1,1 @@
+"""Tasks, slots and the update loop."""

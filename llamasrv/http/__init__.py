@@ -1,0 +1,1 @@
+"""Routes, request schemas and responses."""

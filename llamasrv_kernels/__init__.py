@@ -1,0 +1,1 @@
+"""Back ends that run a model's plan. They know nothing of requests."""
