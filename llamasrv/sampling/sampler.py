@@ -1,0 +1,112 @@
+"""Draws a task's tokens, one from each row of logits."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.sampling.bias import Bias
+from llamasrv.sampling.candidates import Candidates, Floats, Tokens
+from llamasrv.sampling.chain import Stage, TopK, build_chain
+from llamasrv.sampling.dry import Dry, measure_repeats
+from llamasrv.sampling.logits import log_probabilities, mark_best
+from llamasrv.sampling.mirostat import Mirostat
+from llamasrv.sampling.penalties import Penalties
+from llamasrv.sampling.settings import RANDOM_SEED, SamplingSettings
+from llamasrv.sampling.vocabulary import Vocabulary
+
+_LONGEST_SHORTLIST = 1024  # past this, partitioning the vocabulary beats a heap
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A token and, if `n_probs` asks, its likelihood: `logprob` by the model alone, `prob` after the samplers."""
+
+    token: int
+    logprob: float | None = None
+    top_logprobs: list[tuple[int, float]] = field(default_factory=list)
+    prob: float | None = None
+    top_probs: list[tuple[int, float]] = field(default_factory=list)
+
+
+class Sampler:
+    def __init__(
+        self, settings: SamplingSettings, vocabulary: Vocabulary, prompt: Sequence[int] | Tokens, n_ctx: int
+    ) -> None:
+        self.seed = secrets.randbelow(RANDOM_SEED) if settings.seed == RANDOM_SEED else settings.seed
+        self._n_probs = settings.n_probs
+        self._random = _Random(self.seed)
+        self._bias = Bias(settings, vocabulary)
+        seen = np.asarray(prompt[-max(n_ctx, settings.repeat_last_n) :], np.int32)
+        self._chain = build_chain(settings, vocabulary, seen, n_ctx, self._bias.allowed, self._random.for_xtc)
+        self._penalties = [stage for stage in self._chain if isinstance(stage, Penalties | Dry)]
+        self._shortlist_size = _shortlist_size(self._chain)
+
+    def sample(self, logits: NDArray[np.float32]) -> Draw:
+        """Draw the next token and record it. Raises ApiError, and records nothing, if a logit is not finite."""
+        candidates = self._shortlist(logits)
+        for stage in self._chain:
+            candidates = stage(candidates)
+        probabilities = candidates.probabilities()
+        cumulative = np.add.accumulate(probabilities)
+        position = cumulative.searchsorted(self._random.for_token() * cumulative[-1], side="right")
+        token, probability = int(candidates.ids[position]), float(probabilities[position])
+        self._record(token, probability)
+        if not self._n_probs:
+            return Draw(token)
+        logprob, top_logprobs = log_probabilities(logits, token, self._n_probs)
+        return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, probabilities, self._n_probs))
+
+    def _shortlist(self, logits: NDArray[np.float32]) -> Candidates:
+        """Only a token whose score will change, or one of the k best of the rest, can survive a leading top-k."""
+        marked = self._bias.affected.copy()
+        for penalty in self._penalties:
+            marked |= penalty.affected
+        mark_best(logits, self._shortlist_size, marked)
+        return self._bias.candidates(logits, marked if self._shortlist_size else self._bias.allowed)
+
+    def _record(self, token: int, probability: float) -> None:
+        self._random.index += 1
+        for penalty in self._penalties:
+            penalty.record(token)
+        if self._chain and isinstance(self._chain[-1], Mirostat):
+            self._chain[-1].observe(probability)
+
+
+class _Random:
+    """Uniform numbers in [0, 1) that depend on nothing but the seed, the output index and their purpose."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.index = 0
+
+    def for_token(self) -> float:
+        return self._uniform(b"token")
+
+    def for_xtc(self) -> float:
+        return self._uniform(b"xtc")
+
+    def _uniform(self, purpose: bytes) -> float:
+        digest = hashlib.blake2b(b"%x %x %b" % (self._seed, self.index, purpose), digest_size=8).digest()
+        return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def _shortlist_size(chain: list[Stage]) -> int:
+    """The k of a top-k that only penalties precede, or 0 if the chain needs the whole vocabulary."""
+    first = next((stage for stage in chain if not isinstance(stage, Penalties | Dry)), None)
+    return first.count if isinstance(first, TopK) and first.count <= _LONGEST_SHORTLIST else 0
+
+
+def _likeliest(candidates: Candidates, probabilities: Floats, count: int) -> list[tuple[int, float]]:
+    best = Candidates(candidates.ids, probabilities).where(probabilities > 0).best(count)
+    order = best.ranking()
+    return list(zip(best.ids[order].tolist(), best.scores[order].tolist(), strict=True))
+
+
+def warm_up() -> None:
+    """Compile or load the kernels, so that no request waits for them."""
+    mark_best(np.zeros(1, np.float32), 1, np.zeros(1, np.bool_))
+    measure_repeats(np.zeros(1, np.int32), np.zeros(1, np.int32))
