@@ -1,0 +1,99 @@
+"""The merge loop that SentencePiece and byte-level BPE share: join the best-ranked neighbours until none is left."""
+
+import heapq
+from typing import NamedTuple
+
+import numpy as np
+
+from llamasrv.text.table import ABSENT, Bytes, Integers, Table, look_up
+from llamasrv_kernels.jit import kernel
+
+# Two bytes that UTF-8 never uses carry structure inside the text.
+BREAK = 0xFF  # ends a word
+SPECIAL = 0xFE  # ends a word and stands for a special token
+PLACEHOLDER = -1  # the token that SPECIAL becomes
+
+# A longer word is merged a window at a time, which keeps time linear and memory constant. The window's last
+# tokens could change with what follows, so they are merged again as the start of the next.
+WINDOW = 1 << 14
+OVERLAP = 1 << 11
+
+
+class MergeRules(NamedTuple):
+    tokens: Table
+    ranks: Table  # the lowest merges first
+    byte_tokens: Integers  # (256,) what a byte in no token becomes; ABSENT drops it
+    byte_level: bool  # start from bytes and rank pairs, rather than from characters and rank what they join into
+    whole_words: bool  # a word that is a token is taken without merging
+
+
+@kernel
+def merge_words(rules: MergeRules, text: Bytes) -> Integers:
+    """The tokens of UTF-8 text whose words are separated by BREAK and SPECIAL."""
+    tokens = np.empty(len(text), np.int32)
+    ends = np.empty(min(len(text), WINDOW), np.int32)
+    starts = np.empty(len(ends) + 1, np.int32)
+    heap = [0]
+    count = start = 0
+    while start < len(text):
+        if text[start] >= SPECIAL:
+            if text[start] == SPECIAL:
+                tokens[count] = PLACEHOLDER
+                count += 1
+            start += 1
+            continue
+
+        size = 1
+        while size < WINDOW and start + size < len(text) and text[start + size] < SPECIAL:
+            size += 1
+        word = text[start : start + size]
+        if rules.whole_words and look_up(rules.tokens, word, 0, size, 0) != ABSENT:
+            ends[0] = size
+        else:
+            _merge(rules.ranks, rules.byte_level, word, ends, starts, heap)
+
+        left, settled = 0, size - OVERLAP if size == WINDOW else size
+        while left < settled:
+            end = int(ends[left])
+            token = look_up(rules.tokens, word, left, end, 0)
+            if token != ABSENT:
+                tokens[count] = token
+                count += 1
+            else:
+                for position in range(left, end):
+                    tokens[count] = rules.byte_tokens[word[position]]
+                    count += tokens[count] != ABSENT
+            left = end
+        start += left
+    return tokens[:count]
+
+
+@kernel
+def _merge(ranks: Table, byte_level: bool, word: Bytes, ends: Integers, starts: Integers, heap: list[int]) -> None:
+    """Leave the word's symbols as a chain: the one at `i` stops at `ends[i]`, and the one before is at `starts[i]`."""
+
+    def offer(left: int, middle: int, end: int) -> None:
+        rank = look_up(ranks, word, left, end, middle - left if byte_level else 0)
+        if rank != ABSENT:
+            heapq.heappush(heap, rank << 32 | left << 16 | end)
+
+    heap.clear()
+    left = 0
+    for end in range(1, len(word) + 1):
+        if byte_level or end == len(word) or word[end] & 0xC0 != 0x80:
+            ends[left], starts[end] = end, left
+            if left > 0:
+                offer(int(starts[left]), left, end)
+            left = end
+
+    while heap:
+        best = heapq.heappop(heap)
+        left, end = best >> 16 & 0xFFFF, best & 0xFFFF
+        middle = ends[left]
+        if middle == ABSENT or middle >= end or ends[middle] != end:
+            continue  # one of the two has merged with something else since
+        ends[left], ends[middle], starts[end] = end, ABSENT, left
+        if left > 0:
+            offer(int(starts[left]), left, end)
+        if end < len(word):
+            offer(left, end, int(ends[end]))

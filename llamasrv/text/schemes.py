@@ -1,0 +1,105 @@
+"""The two kinds of vocabulary: how each spells bytes, cuts text into words and ranks merges."""
+
+import codecs
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+from gguf import TokenType
+
+from llamasrv.errors import ModelError
+from llamasrv.text.merging import MergeRules
+from llamasrv.text.pretokenizers import PRE_TOKENIZERS
+from llamasrv.text.table import ABSENT, build_table
+from llamasrv.text.vocabulary import Vocabulary, to_bytes
+from llamasrv.text.words import WordSplitter
+
+_SPACE_MARK = "▁".encode()
+_BYTE_SPELLINGS = {f"<0x{byte:02X}>": byte for byte in range(256)}
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_ALPHABET = {0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte: byte for byte in range(256)}
+
+
+class Scheme(Protocol):
+    rules: MergeRules
+    pieces: list[bytes]  # what each token stands for, if it is a normal one
+    space_prefix: bool
+    default_add_bos: bool
+    default_bos: int
+    default_eos: int
+
+    def split(self, text: bytes) -> Iterable[bytes]:
+        """The text as `merge_words` takes it, in blocks."""
+
+
+class SentencePiece:
+    default_add_bos = True
+    default_bos = 1
+    default_eos = 2
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        keys = list(map(to_bytes, vocabulary.spellings))
+        self.pieces = [key.replace(_SPACE_MARK, b" ") for key in keys]
+        self.space_prefix = vocabulary.value("add_space_prefix", bool, True)
+
+        types = vocabulary.types
+        byte_tokens = np.full(256, types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else ABSENT, np.int32)
+        for spelling, byte in _BYTE_SPELLINGS.items():
+            if (token := vocabulary.ids.get(spelling)) is not None:
+                byte_tokens[byte], self.pieces[token] = token, bytes([byte])
+
+        _, ranks = np.unique(-vocabulary.per_token("scores", 0.0).astype(np.float32), return_inverse=True)
+        tokens = build_table(keys, np.arange(len(keys)))
+        self.rules = MergeRules(tokens, build_table(keys, ranks), byte_tokens, byte_level=False, whole_words=False)
+
+    def split(self, text: bytes) -> Iterable[bytes]:
+        return [text.replace(b" ", _SPACE_MARK)]
+
+
+class BytePairs:
+    space_prefix = False
+    default_bos = default_eos = 11
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        name = vocabulary.value("pre", str, "") or "default"
+        if name not in PRE_TOKENIZERS:
+            raise ModelError(f"unsupported pre-tokenizer {name!r}")
+        pre_tokenizer = PRE_TOKENIZERS[name]
+        self.default_add_bos = pre_tokenizer.add_bos
+        self._splitter = WordSplitter(pre_tokenizer.patterns)
+
+        keys = list(map(_unspell, vocabulary.spellings))
+        self.pieces = [key or to_bytes(spelling) for key, spelling in zip(keys, vocabulary.spellings, strict=True)]
+        byte_tokens = np.array([vocabulary.ids.get(chr(letter), ABSENT) for letter in _ALPHABET], np.int32)
+
+        merges = vocabulary.strings("merges")[::-1]  # the table keeps the last of equal keys
+        splits = [merge.find(" ") for merge in merges]
+        if -1 in splits:
+            raise ModelError(f"tokenizer.ggml.merges holds {merges[splits.index(-1)][:40]!r}, which is not a pair")
+        pairs = [_unspell(merge.replace(" ", "", 1)) for merge in merges]
+        ranks = build_table(pairs, np.arange(len(pairs))[::-1], splits)
+        tokens = build_table(keys, np.arange(len(keys)))
+        self.rules = MergeRules(tokens, ranks, byte_tokens, byte_level=True, whole_words=pre_tokenizer.ignore_merges)
+
+    def split(self, text: bytes) -> Iterable[bytes]:
+        return self._splitter.split(text)
+
+
+def read_scheme(vocabulary: Vocabulary) -> Scheme:
+    match vocabulary.value("model", str):
+        case "llama":
+            return SentencePiece(vocabulary)
+        case "gpt2":
+            return BytePairs(vocabulary)
+        case other:
+            raise ModelError(f"unsupported tokenizer model {other!r}: only 'llama' and 'gpt2' are known")
+
+
+def _unspell(spelling: str) -> bytes:
+    """The bytes that a byte-level spelling stands for: none, if it strays outside the alphabet."""
+    try:
+        return codecs.charmap_encode(spelling, "strict", _ALPHABET)[0]
+    except UnicodeEncodeError:
+        return b""

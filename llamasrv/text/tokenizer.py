@@ -1,0 +1,99 @@
+"""Text to tokens and back, as llama.cpp does it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from llamasrv.errors import ModelError
+from llamasrv.text.merging import PLACEHOLDER, merge_words
+from llamasrv.text.schemes import read_scheme
+from llamasrv.text.special import SpecialTokens
+from llamasrv.text.table import as_array
+from llamasrv.text.vocabulary import Vocabulary, to_bytes
+
+_HIDDEN_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN))
+_SPECIAL_TYPES = _HIDDEN_TYPES | {TokenType.USER_DEFINED}
+_TEXT_TYPES = frozenset((TokenType.NORMAL, TokenType.BYTE))
+_BATCH = 1 << 14  # tokens converted in one call, which holds the GIL throughout
+
+
+class Tokenizer:
+    """Built from a GGUF file's metadata. It never changes afterwards, so threads may share it."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self._scheme = scheme = read_scheme(vocabulary)
+
+        self.bos = vocabulary.role("bos", scheme.default_bos)
+        self.eos = vocabulary.role("eos", scheme.default_eos)
+        self.end_tokens = vocabulary.end_tokens.union([] if self.eos is None else [self.eos])
+        self._opening = self._added("bos", self.bos, scheme.default_add_bos)
+        self._closing = self._added("eos", self.eos, False)
+        self.add_bos = bool(self._opening)
+
+        self.pieces: Sequence[bytes] = [
+            piece if kind in _TEXT_TYPES else to_bytes(spelling) if kind in _SPECIAL_TYPES else b""
+            for piece, spelling, kind in zip(scheme.pieces, vocabulary.spellings, vocabulary.types, strict=True)
+        ]
+        special = [
+            token for token, kind in enumerate(vocabulary.types) if kind in _SPECIAL_TYPES and self.pieces[token]
+        ]
+        self._hidden = frozenset(token for token in special if vocabulary.types[token] in _HIDDEN_TYPES)
+        model_name = str(metadata.get("general.name", ""))
+        self._special = self._finder(special, model_name)
+        self._user_defined = self._finder([token for token in special if token not in self._hidden], model_name)
+
+        # Results share these int objects, which makes a long list of tokens a fifth of the size.
+        self._boxed = np.arange(len(vocabulary)).astype(object)
+        self.encode("Compile the kernels now, not during a request.")
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and EOS if the model asks. User-defined tokens are parsed whatever the flags."""
+        rest, special = (self._special if parse_special else self._user_defined).extract(_to_utf8(text))
+        result = self._opening.copy() if add_special else []
+        for block in self._scheme.split(rest):
+            tokens = merge_words(self._scheme.rules, as_array(block))
+            for start in range(0, len(tokens), _BATCH):
+                batch = tokens[start : start + _BATCH]
+                places = np.flatnonzero(batch == PLACEHOLDER)
+                batch[places], special = special[: len(places)], special[len(places) :]
+                result += self._boxed[batch].tolist()
+        if add_special:
+            result += self._closing
+        return result
+
+    def piece(self, token: int, *, special: bool) -> bytes:
+        """A token's bytes, which may be part of a character. Control tokens have none unless `special`."""
+        return self.pieces[token] if special or token not in self._hidden else b""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The pieces joined, control tokens spelled out. Every token must be in the vocabulary."""
+        batches = (tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH))
+        return b"".join(b"".join(map(self.pieces.__getitem__, batch)) for batch in batches).decode(errors="replace")
+
+    def _added(self, role: str, token: int | None, default: bool) -> list[int]:
+        if not self._vocabulary.value(f"add_{role}_token", bool, default):
+            return []
+        if token is None:
+            raise ModelError(f"the tokenizer adds {role.upper()}, but tokenizer.ggml.{role}_token_id is missing")
+        return [token]
+
+    def _finder(self, tokens: list[int], model_name: str) -> SpecialTokens:
+        spelled = {self.pieces[token]: token for token in tokens}
+        stripping = []
+        # Phi-3's markers swallow the whitespace after them. GGUF has no key for that, so the name must tell.
+        if "phi-3" in model_name.lower() or "phi3" in model_name.lower():
+            stripping = [token for piece, token in spelled.items() if piece not in (b"<unk>", b"<s>", b"<|endoftext|>")]
+        return SpecialTokens(spelled, stripping, space_prefix=self._scheme.space_prefix)
+
+
+def _to_utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()

@@ -1,0 +1,113 @@
+"""A GGUF file's tokenizer metadata, checked, and the tokens that have a role."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+
+from llamasrv.errors import ModelError
+
+T = TypeVar("T")
+
+# How the token of each role is spelled, for files that do not give its id.
+ROLE_SPELLINGS = {
+    "fim_pre": ("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
+    "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+OLDER_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
+END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+END_SPELLINGS = (
+    "</s>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOS]",
+    "[EOT]",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<eos>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<｜end▁of▁sentence｜>",
+)
+
+
+class Vocabulary:
+    """Reads the `tokenizer.ggml.*` keys, which its methods name without that prefix."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self.spellings = self.strings("tokens")
+        if not self.spellings:
+            raise ModelError("tokenizer.ggml.tokens is empty")
+        self.ids = {spelling: token for token, spelling in enumerate(self.spellings)}
+        self.types: list[int] = self.per_token("token_type", TokenType.NORMAL).tolist()
+
+        # Converters often leave markers typed as ordinary text, which would then be shown to the user.
+        spelled_ends = self._spelled(END_SPELLINGS)
+        for token in (*spelled_ends, *(self.role(name) for name in ROLE_SPELLINGS if self._keyed(name) is None)):
+            if token is not None:
+                self.types[token] = TokenType.CONTROL
+        self.end_tokens = frozenset(token for token in (*spelled_ends, *map(self.role, END_ROLES)) if token is not None)
+
+    def __len__(self) -> int:
+        return len(self.spellings)
+
+    def value(self, name: str, kind: type[T], default: T | None = None) -> T:
+        """A key's value. The key is required unless it has a default."""
+        value = self._metadata.get(f"tokenizer.ggml.{name}", default)
+        if value is None:
+            raise ModelError(f"tokenizer.ggml.{name} is missing")
+        if type(value) is not kind:
+            raise ModelError(f"tokenizer.ggml.{name} has type {type(value).__name__}, not {kind.__name__}")
+        return value
+
+    def strings(self, name: str) -> list[str]:
+        strings = self.value(name, list)
+        if set(map(type, strings)) - {str}:
+            raise ModelError(f"tokenizer.ggml.{name} is not an array of strings")
+        return strings
+
+    def per_token(self, name: str, default: float) -> NDArray[Any]:
+        """An array with one number for each token: whole numbers, if the default is one."""
+        numbers = self.value(name, np.ndarray, np.full(len(self), default))
+        whole = isinstance(default, int)
+        if numbers.dtype.kind not in ("iu" if whole else "iuf"):
+            raise ModelError(f"tokenizer.ggml.{name} holds {numbers.dtype}, not {'integers' if whole else 'numbers'}")
+        if numbers.shape != (len(self),):
+            raise ModelError(f"tokenizer.ggml.{name} has {numbers.size} entries for {len(self)} tokens")
+        return numbers
+
+    def role(self, name: str, default: int | None = None) -> int | None:
+        """The token with a role such as "bos" or "fim_pre": by its key, else by its spelling, else the default."""
+        if (token := self._keyed(name)) is not None:
+            return token
+        if spelled := self._spelled(ROLE_SPELLINGS.get(name, ())):
+            return spelled[0]
+        return default if default is not None and default < len(self) else None
+
+    def _keyed(self, name: str) -> int | None:
+        for key in (f"{OLDER_ROLE_NAMES.get(name, name)}_token_id", f"{name}_token_id"):
+            if f"tokenizer.ggml.{key}" in self._metadata:
+                token = self.value(key, int)
+                if not 0 <= token < len(self):
+                    raise ModelError(f"tokenizer.ggml.{key} is {token}, outside the vocabulary of {len(self)} tokens")
+                return token
+        return None
+
+    def _spelled(self, spellings: tuple[str, ...]) -> list[int]:
+        return [self.ids[spelling] for spelling in spellings if spelling in self.ids]
+
+
+def to_bytes(spelling: str) -> bytes:
+    """A spelling as the file stores it, which need not be UTF-8."""
+    return spelling.encode(errors="surrogateescape")
