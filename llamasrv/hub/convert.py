@@ -1,0 +1,94 @@
+"""Writes a safetensors repository as one GGUF file, a few rows at a time."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import ml_dtypes  # noqa: F401  (importing it teaches NumPy bfloat16)
+import numpy as np
+from gguf import GGMLQuantizationType, LlamaFileType
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from llamasrv.errors import ModelError
+from llamasrv.hub.checkpoint import Weight, list_weights
+from llamasrv.hub.llama_config import add_hyperparameters, read_config, rope_divisors
+from llamasrv.hub.repository import Repository
+from llamasrv.hub.vocabulary import add_vocabulary
+
+FILE_TYPES = {"Q8_0": LlamaFileType.MOSTLY_Q8_0, "F16": LlamaFileType.MOSTLY_F16}
+
+_PIECE_WEIGHTS = 1 << 20
+
+
+def convert(repository: Repository, quant: str, target: Path) -> None:
+    config = read_config(repository.download("config.json"))
+    weights = list_weights(repository, config)
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_name(repository.name.partition("/")[2])
+    writer.add_file_type(FILE_TYPES[quant])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    add_hyperparameters(writer, config)
+    add_vocabulary(writer, repository, config)
+
+    # Whatever can be refused has been by now.
+    shards = {name: repository.download(name) for name in sorted({weight.shard for weight in weights})}
+    for weight in weights:
+        _declare(writer, weight.name, weight.shape, _stored_type(weight, quant))
+    divisors = rope_divisors(config)
+    if divisors is not None:
+        _declare(writer, "rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+    # The writer itself would take only whole tensors.
+    total = sum(math.prod(weight.shape) for weight in weights)
+    with target.open("ab") as file, tqdm(desc="Converting", total=total, unit_scale=True, unit="", disable=None) as bar:
+        for weight in weights:
+            writer.write_padding(file, file.tell())
+            for rows in _read_pieces(shards[weight.shard], weight, config.head_size):
+                with np.errstate(all="ignore"):  # the scale of a block of denormals has no reciprocal, and needs none
+                    file.write(gguf.quantize(rows, _stored_type(weight, quant)).tobytes())
+                bar.update(rows.size)
+        if divisors is not None:
+            writer.write_padding(file, file.tell())
+            file.write(divisors.tobytes())
+        writer.write_padding(file, file.tell())
+
+
+def _stored_type(weight: Weight, quant: str) -> GGMLQuantizationType:
+    if len(weight.shape) == 1:
+        return GGMLQuantizationType.F32
+    wanted = GGMLQuantizationType[quant]
+    block_weights, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return GGMLQuantizationType.F16 if weight.shape[-1] % block_weights else wanted
+
+
+def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], stored_type: GGMLQuantizationType) -> None:
+    byte_shape = gguf.quant_shape_to_byte_shape(shape, stored_type)
+    writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), stored_type)
+
+
+def _read_pieces(shard: Path, weight: Weight, head_size: int) -> Iterator[NDArray[np.float32]]:
+    """The weight's rows in GGUF's order, in pieces of whole heads."""
+    step = head_size * max(1, _PIECE_WEIGHTS // (head_size * math.prod(weight.shape[1:])))
+    for first in range(0, weight.shape[0], step):
+        try:
+            # Opened for each piece, because all that was read from a mapped file stays in resident memory.
+            with safe_open(shard, "numpy") as tensors:
+                rows = tensors.get_slice(weight.name_in_shard)[first : min(first + step, weight.shape[0])]
+        except SafetensorError as error:
+            raise ModelError(f"{shard} is corrupt: {error}") from error
+        rows = rows.astype(np.float32)
+        if not np.abs(rows).max() <= np.finfo(np.float16).max:
+            raise ModelError(f"{weight.name_in_shard} has values that are not finite or too large for F16")
+        if ".attn_q." in weight.name or ".attn_k." in weight.name:
+            # transformers rotates a head's first half with its second; GGUF keeps each pair side by side.
+            rows = rows.reshape(len(rows) // head_size, 2, head_size // 2, -1).swapaxes(1, 2).reshape(rows.shape)
+        yield rows
