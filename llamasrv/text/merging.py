@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamasrv.text.table import ABSENT, Bytes, Integers, Table, look_up
+from llamasrv.text.table import ABSENT, UNSPLIT, Bytes, Integers, Table, look_up
 from llamasrv_kernels.jit import kernel
 
 # Two bytes that UTF-8 never uses carry structure inside the text.
@@ -47,7 +47,7 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
         while size < WINDOW and start + size < len(text) and text[start + size] < SPECIAL:
             size += 1
         word = text[start : start + size]
-        if rules.whole_words and look_up(rules.tokens, word, 0, size, 0) != ABSENT:
+        if rules.whole_words and look_up(rules.tokens, word, UNSPLIT) != ABSENT:
             ends[0] = size
         else:
             _merge(rules.ranks, rules.byte_level, word, ends, starts, heap)
@@ -55,7 +55,7 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
         left, settled = 0, size - OVERLAP if size == WINDOW else size
         while left < settled:
             end = int(ends[left])
-            token = look_up(rules.tokens, word, left, end, 0)
+            token = look_up(rules.tokens, word[left:end], UNSPLIT)
             if token != ABSENT:
                 tokens[count] = token
                 count += 1
@@ -73,7 +73,7 @@ def _merge(ranks: Table, byte_level: bool, word: Bytes, ends: Integers, starts: 
     """Leave the word's symbols as a chain: the one at `i` stops at `ends[i]`, and the one before is at `starts[i]`."""
 
     def offer(left: int, middle: int, end: int) -> None:
-        rank = look_up(ranks, word, left, end, middle - left if byte_level else 0)
+        rank = look_up(ranks, word[left:end], middle - left if byte_level else UNSPLIT)
         if rank != ABSENT:
             heapq.heappush(heap, rank << 32 | left << 16 | end)
 

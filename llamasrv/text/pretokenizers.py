@@ -30,7 +30,8 @@ _TEKKEN = "|".join(
     )
 )
 
-_DEEPSEEK_CJK = r"[\u0800-\u9fa5\uac00-\ud7ff]+"
+# U+0800 to U+9FA5 and Hangul. llama.cpp leaves out the whitespace in that range, and U+3000 from the punctuation.
+_DEEPSEEK_CJK = r"[^\s\x00-\u07ff\u9fa6-\uabff\ue000-\U0010ffff]+"
 _DEEPSEEK_CASED = (
     r"A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376-\u0377"
     r"\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f\u0531-\u0556"
@@ -46,7 +47,7 @@ _DEEPSEEK_CASED = (
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     rf"\s?[{_DEEPSEEK_CASED}]+",
-    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
     r"(?<!\s)\s++$",  # a plain \s+$ rescans a run of spaces from each of its characters
     _DEEPSEEK_CJK,
     r"\p{N}+",

@@ -14,6 +14,7 @@ from llamasrv.text.table import ABSENT, build_table
 from llamasrv.text.vocabulary import Vocabulary, to_bytes
 from llamasrv.text.words import WordSplitter
 
+_SLICE = 1 << 14  # bytes rewritten in one call, which holds the GIL throughout
 _SPACE_MARK = "▁".encode()
 _BYTE_SPELLINGS = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
@@ -55,7 +56,8 @@ class SentencePiece:
         self.rules = MergeRules(tokens, build_table(keys, ranks), byte_tokens, byte_level=False, whole_words=False)
 
     def split(self, text: bytes) -> Iterable[bytes]:
-        return [text.replace(b" ", _SPACE_MARK)]
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        return [b"".join(part.replace(b" ", _SPACE_MARK) for part in slices)]
 
 
 class BytePairs:

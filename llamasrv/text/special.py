@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv.text.merging import BREAK, SPECIAL
-from llamasrv.text.table import ABSENT, Bytes, Integers, Table, as_array, build_table, look_up
+from llamasrv.text.table import ABSENT, UNSPLIT, Bytes, Integers, Table, as_array, build_table, look_up
 from llamasrv_kernels.jit import kernel
 
 _SPACE, _TAB, _CARRIAGE_RETURN = b" \t\r"
@@ -16,6 +16,8 @@ class SpecialTokens:
     """Tokens found by their spelling, the longest spellings first. `stripping` ones swallow whitespace after them."""
 
     def __init__(self, tokens: Mapping[bytes, int], stripping: Collection[int], *, space_prefix: bool) -> None:
+        # No text holds the marks, so a spelling that does could only match where one has been written.
+        tokens = {spelling: token for spelling, token in tokens.items() if spelling and max(spelling) < SPECIAL}
         self._table = build_table(list(tokens), list(tokens.values()))
         self._space_prefix = space_prefix
         self._strips = np.isin(np.arange(max(tokens.values(), default=0) + 1), list(stripping))
@@ -46,7 +48,7 @@ def _mark(
             end = start + length
             if not (edges[row, 0, text[start]] and edges[row, 1, text[end - 1]]):
                 continue
-            token = look_up(table, text, start, end, 0)
+            token = look_up(table, text[start:end], UNSPLIT)
             if token == ABSENT:
                 continue
             while strips[token] and end < len(text) and (text[end] == _SPACE or _TAB <= text[end] <= _CARRIAGE_RETURN):

@@ -12,11 +12,12 @@ Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int32]
 
 ABSENT = -1
+UNSPLIT = np.int64(0)  # for a plain 0, Numba would compile every callee once more
 _START, _LENGTH, _SPLIT, _VALUE = range(4)
 
 
 class Table(NamedTuple):
-    """A key is a byte string and a split: the length of the left half of a pair, or 0 for a single string."""
+    """A key is a byte string and a split: the length of the left half of a pair, or UNSPLIT for a single string."""
 
     keys: Bytes  # all of them, end to end
     slots: Integers  # (a power of two, 4): start, length, split, value; probed linearly
@@ -27,7 +28,7 @@ def as_array(data: bytes) -> Bytes:
     return np.frombuffer(bytearray(data), np.uint8)
 
 
-def build_table(keys: Sequence[bytes], values: ArrayLike, splits: ArrayLike = 0) -> Table:
+def build_table(keys: Sequence[bytes], values: ArrayLike, splits: ArrayLike = UNSPLIT) -> Table:
     """Empty keys are left out, and of equal keys the last is kept."""
     entries = np.empty((len(keys), 4), np.int32)
     entries[:, _LENGTH] = np.fromiter(map(len, keys), np.int32, len(keys))
@@ -40,32 +41,32 @@ def build_table(keys: Sequence[bytes], values: ArrayLike, splits: ArrayLike = 0)
 
 
 @kernel
-def look_up(table: Table, text: Bytes, start: int, end: int, split: int) -> int:
-    return int(table.slots[_slot_for(table, text, start, end, split), _VALUE])
+def look_up(table: Table, key: Bytes, split: int) -> int:
+    return int(table.slots[_slot_for(table, key, split), _VALUE])
 
 
 @kernel
 def _insert(table: Table, entries: Integers) -> None:
     for entry in entries:
-        start = np.int64(entry[_START])
-        slot = _slot_for(table, table.keys, start, start + entry[_LENGTH], np.int64(entry[_SPLIT]))
+        key = table.keys[entry[_START] : entry[_START] + entry[_LENGTH]]
+        slot = _slot_for(table, key, np.int64(entry[_SPLIT]))
         for column in range(4):
             table.slots[slot, column] = entry[column]
 
 
 @kernel
-def _slot_for(table: Table, text: Bytes, start: int, end: int, split: int) -> int:
+def _slot_for(table: Table, key: Bytes, split: int) -> int:
     """The slot that holds the key, or the empty one where it belongs."""
     keys, slots = table
     digest = np.uint64(split + 1)
-    for position in range(start, end):
-        digest = (digest + np.uint64(text[position])) * np.uint64(0x9E3779B97F4A7C15)
-    length, mask = end - start, len(slots) - 1
+    for position in range(len(key)):
+        digest = (digest + np.uint64(key[position])) * np.uint64(0x9E3779B97F4A7C15)
+    length, mask = len(key), len(slots) - 1
     slot = np.int64(digest >> np.uint64(32)) & mask
     while slots[slot, _LENGTH] != ABSENT:
         if slots[slot, _LENGTH] == length and slots[slot, _SPLIT] == split:
             same = 0
-            while same < length and keys[slots[slot, _START] + same] == text[start + same]:
+            while same < length and keys[slots[slot, _START] + same] == key[same]:
                 same += 1
             if same == length:
                 break

@@ -37,9 +37,7 @@ class Tokenizer:
             piece if kind in _TEXT_TYPES else to_bytes(spelling) if kind in _SPECIAL_TYPES else b""
             for piece, spelling, kind in zip(scheme.pieces, vocabulary.spellings, vocabulary.types, strict=True)
         ]
-        special = [
-            token for token, kind in enumerate(vocabulary.types) if kind in _SPECIAL_TYPES and self.pieces[token]
-        ]
+        special = [token for token, kind in enumerate(vocabulary.types) if kind in _SPECIAL_TYPES]
         self._hidden = frozenset(token for token in special if vocabulary.types[token] in _HIDDEN_TYPES)
         model_name = str(metadata.get("general.name", ""))
         self._special = self._finder(special, model_name)
