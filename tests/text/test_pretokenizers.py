@@ -1,0 +1,51 @@
+import pytest
+import regex
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llamasrv.text.merging import BREAK, SPECIAL
+from llamasrv.text.pretokenizers import PRE_TOKENIZERS
+from llamasrv.text.words import WordSplitter
+
+SAMPLE = "He'LL pay $12345 for  myCar!\n\n 中文"
+WORDS = {
+    "default": "He|'|LL| pay| |$|123|45| for| | myCar|!|\n\n| 中文",
+    "gpt-2": "He|'|LL| pay| $|12345| for| | myCar|!|\n\n| 中文",
+    "smollm": "He|'|LL| pay| $|1|2|3|4|5| for| | myCar|!|\n\n| 中文",
+    "llama-bpe": "He|'LL| pay| $|123|45| for| | myCar|!\n\n| 中文",
+    "qwen2": "He|'LL| pay| $|1|2|3|4|5| for| | myCar|!\n\n| 中文",
+    "tekken": "He|'LL| pay| $|1|2|3|4|5| for| | my|Car|!\n\n| 中文",
+    "deepseek-llm": "He|'|LL| pay| $|12345| for| | myCar|!|\n|\n| |中文",
+    "deepseek-coder": "He|'|LL| pay| $|1|2|3|4|5| for| | myCar|!|\n|\n| |中文",
+    "deepseek-v3": "He|'LL| pay| $|123|45| for| | myCar|!\n\n| |中文",
+}
+
+
+def words(name: str, text: bytes) -> list[bytes]:
+    blocks = WordSplitter(PRE_TOKENIZERS[name].patterns).split(text)
+    separated = bytes([BREAK]).join(blocks).replace(bytes([SPECIAL]), bytes([BREAK]))
+    return list(filter(None, separated.split(bytes([BREAK]))))
+
+
+def words_one_by_one(name: str, runs: list[str]) -> list[bytes]:
+    for pattern in PRE_TOKENIZERS[name].patterns:
+        runs = [word for run in runs for word in regex.split(f"({pattern})", run) if word]
+    return [word.encode() for word in runs]
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_cuts(name: str) -> None:
+    assert b"|".join(words(name, SAMPLE.encode())).decode() == WORDS[name]
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_blocks_end_between_words(name: str) -> None:
+    text = SAMPLE * 600
+    assert words(name, text.encode()) == words_one_by_one(name, [text])
+
+
+@pytest.mark.parametrize("name", WORDS)
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(runs=st.lists(st.text("  \n\r\u3000sT'1²$./中é\u0301", max_size=16), max_size=4))
+def test_no_pattern_sees_past_a_word_or_a_special_token(name: str, runs: list[str]) -> None:
+    assert words(name, bytes([SPECIAL]).join(run.encode() for run in runs)) == words_one_by_one(name, runs)
