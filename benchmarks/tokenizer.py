@@ -37,7 +37,7 @@ def inputs(special: str, size: int) -> dict[str, str]:
         "spaces and newlines": repeated(" \n", size) + "a",
         "special tokens": repeated(special, size),
         "special tokens and letters": repeated(special + "a", size),
-        "unfinished special tokens": repeated(special[:-1], size),
+        "unfinished special tokens": repeated(special[:-1] or special, size),
     }
 
 
