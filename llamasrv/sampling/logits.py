@@ -1,6 +1,5 @@
 """Passes over a whole row of the model's logits."""
 
-import heapq
 import math
 
 import numpy as np
@@ -10,45 +9,40 @@ from llamasrv.errors import ApiError
 from llamasrv.sampling.candidates import Mask
 from llamasrv_kernels.jit import kernel
 
-_BLOCK = 32
+_GROUPS = 512
 
 
 @kernel
-def _mark_best(logits: NDArray[np.float32], count: int, marked: Mask) -> bool:
+def _find_peaks(logits: NDArray[np.float32], skipped: Mask, peaks: NDArray[np.float32]) -> bool:
+    """Deal the logits into groups and note the highest of each. Returns whether every logit is finite."""
     lowest = np.float32(-np.inf)
-    heap = [(lowest, 0) for _ in range(max(count, 1))]  # (logit, -token): the root is the first to give way
-    bar = lowest if count else np.finfo(np.float32).max
-    for start in range(0, len(logits), _BLOCK):
-        # Few blocks hold anything above the bar, and this test for them compiles to vector instructions.
-        dull = start + _BLOCK <= len(logits)
-        if dull:
-            for offset in range(_BLOCK):
-                logit = logits[np.uintp(start + offset)]  # an unsigned index needs no wraparound
-                dull &= (logit > lowest) & (logit <= bar)
-        if dull:
-            continue
-        for token in range(start, min(start + _BLOCK, len(logits))):
-            logit = logits[np.uintp(token)]
-            if not math.isfinite(logit):
-                return False
-            if logit > bar and not marked[token]:
-                heapq.heapreplace(heap, (logit, -token))
-                bar = heap[0][0]
-    for logit, negated in heap:
-        if logit > lowest:
-            marked[-negated] = True
-    return True
+    for group in range(len(peaks)):
+        peaks[group] = lowest
+    finite = True
+    for start in range(0, len(logits), len(peaks)):
+        for group in range(min(len(peaks), len(logits) - start)):  # no branches, so it compiles to vector code
+            token = np.uintp(start + group)  # an unsigned index needs no wraparound
+            logit = logits[token]
+            finite &= abs(logit) < -lowest
+            # Adding zero keeps this from becoming a masked store, which is five times slower on AMD processors.
+            peaks[group] = max(peaks[group], lowest if skipped[token] else logit) + np.float32(0)
+    return finite
 
 
 def mark_best(logits: NDArray[np.float32], count: int, marked: Mask) -> None:
-    """Check every logit, and mark the `count` highest that are not marked yet. The lowest id wins a tie."""
+    """Check every logit, and mark the `count` highest that are not marked yet, with their ties and a few more."""
     if logits.shape != marked.shape:
         raise ValueError(f"expected logits of shape {marked.shape}, not {logits.shape}")
     # Numba compiles once for each layout, and again for read-only arrays, so it is shown only one kind.
     row = np.ascontiguousarray(logits, np.float32).view()
     row.setflags(write=False)
-    if not _mark_best(row, min(count, len(row)), marked):
+    peaks = np.empty(max(_GROUPS, 2 * count), np.float32)
+    if not _find_peaks(row, marked, peaks):
         raise ApiError("the model produced logits that are NaN or infinite")
+    if count:
+        # At least `count` logits reach the peak of that rank, so nothing below it is wanted.
+        peaks.partition(-count)
+        marked |= row >= peaks[-count]
 
 
 def log_probabilities(logits: NDArray[np.float32], token: int, count: int) -> tuple[float, list[tuple[int, float]]]:

@@ -18,8 +18,6 @@ from llamasrv.sampling.penalties import Penalties
 from llamasrv.sampling.settings import RANDOM_SEED, SamplingSettings
 from llamasrv.sampling.vocabulary import Vocabulary
 
-_LONGEST_SHORTLIST = 1024  # past this, partitioning the vocabulary beats a heap
-
 
 @dataclass(frozen=True, slots=True)
 class Draw:
@@ -50,15 +48,16 @@ class Sampler:
         candidates = self._shortlist(logits)
         for stage in self._chain:
             candidates = stage(candidates)
-        probabilities = candidates.probabilities()
-        cumulative = np.add.accumulate(probabilities)
-        position = cumulative.searchsorted(self._random.for_token() * cumulative[-1], side="right")
-        token, probability = int(candidates.ids[position]), float(probabilities[position])
+        weights = np.exp(candidates.gaps())
+        cumulative = np.add.accumulate(weights)
+        total = cumulative.item(-1)
+        position = cumulative.searchsorted(self._random.for_token() * total, "right")
+        token, probability = int(candidates.ids.item(position)), weights.item(position) / total
         self._record(token, probability)
         if not self._n_probs:
             return Draw(token)
         logprob, top_logprobs = log_probabilities(logits, token, self._n_probs)
-        return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, probabilities, self._n_probs))
+        return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, weights / total, self._n_probs))
 
     def _shortlist(self, logits: NDArray[np.float32]) -> Candidates:
         """Only a token whose score will change, or one of the k best of the rest, can survive a leading top-k."""
@@ -97,7 +96,7 @@ class _Random:
 def _shortlist_size(chain: list[Stage]) -> int:
     """The k of a top-k that only penalties precede, or 0 if the chain needs the whole vocabulary."""
     first = next((stage for stage in chain if not isinstance(stage, Penalties | Dry)), None)
-    return first.count if isinstance(first, TopK) and first.count <= _LONGEST_SHORTLIST else 0
+    return first.count if isinstance(first, TopK) else 0
 
 
 def _likeliest(candidates: Candidates, probabilities: Floats, count: int) -> list[tuple[int, float]]:

@@ -45,7 +45,7 @@ def _token_or_text(key: object, validate: ValidatorFunctionWrapHandler) -> objec
 
 def _number_or_ban(bias: object, validate: ValidatorFunctionWrapHandler) -> object:
     try:
-        return bias if bias is False else validate(bias)
+        return bias if bias is False else float(validate(bias))  # the union alone would take 0 for false
     except ValueError:
         raise ValueError("a bias must be a finite number or false") from None
 
@@ -151,10 +151,12 @@ class SamplingSettings(Fields):
             raise ValueError(f"text keys may total at most {MAX_BIAS_CHARACTERS} characters")
         return biases
 
-    def reported(self) -> dict[str, Any]:
-        """The sampling part of `generation_settings`, in which a ban shows as a null bias."""
+    def reported(self, n_ctx: int = -1) -> dict[str, Any]:
+        """The sampling part of `generation_settings`. A ban shows as a null bias, and a window of -1 as `n_ctx`."""
         return {name: getattr(self, name) for name in SamplingSettings.model_fields} | {
             "temp": self.temperature,
+            "repeat_last_n": n_ctx if self.repeat_last_n == -1 else self.repeat_last_n,
+            "dry_penalty_last_n": n_ctx if self.dry_penalty_last_n == -1 else self.dry_penalty_last_n,
             "samplers": list(self.samplers),
             "dry_sequence_breakers": list(self.dry_sequence_breakers),
             "logit_bias": [{"bias": None if bias is False else bias, "token": key} for key, bias in self.logit_bias],
