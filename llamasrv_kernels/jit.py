@@ -34,3 +34,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, to run without the GIL. `fastmath` stays off: it would let sums reorder."""
     numba.config.CACHE_DIR = _folder_for(Path(inspect.getfile(function)).parent)
     return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+
+
+def callback(function: Callable[..., None], *argument_types: Any) -> Any:
+    """Compile now, with the C calling convention, so that other kernels can call the result's `address`."""
+    numba.config.CACHE_DIR = _folder_for(Path(inspect.getfile(function)).parent)
+    if constants := "_".join(str(cell.cell_contents) for cell in function.__closure__ or ()):
+        # Cached closures of one function would otherwise share a symbol, and the first loaded would answer for all.
+        function.__qualname__ = f"{function.__name__}_{constants}"
+    return numba.cfunc(numba.void(*argument_types), cache=True, error_model="numpy")(function)

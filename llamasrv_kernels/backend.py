@@ -1,0 +1,70 @@
+"""What a back end is given at each step, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 32
+
+
+class Row(NamedTuple):
+    """One token to evaluate. It sees positions `[0, head)` and `[tail_start, position]`.
+
+    It meets the head as if the hidden tokens between the two were not there. Position p of the head lies in
+    page `pages[head_table + p // PAGE_TOKENS]`, and of the tail in `pages[tail_table + p // PAGE_TOKENS]`.
+    """
+
+    token: int
+    position: int
+    head: int
+    tail_start: int
+    head_table: int
+    tail_table: int
+
+
+class Move(NamedTuple):
+    """Cached tokens to copy `shift` positions on. Each is named by `page * PAGE_TOKENS` plus its place in the page."""
+
+    sources: list[int]
+    targets: list[int]
+    shift: int
+
+
+@dataclass
+class Batch:
+    rows: list[Row] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    """The rows that want logits."""
+    states: list[int] = field(default_factory=list)
+    """The rows that want their final hidden state. None is also in `outputs`."""
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    """Source and target pages, copied in this order before anything is written."""
+    moves: list[Move] = field(default_factory=list)
+    """All are read before the copies, and written after them."""
+
+
+class Result(NamedTuple):
+    """A row for each of the batch's `outputs` and `states`, valid until the next batch."""
+
+    logits: NDArray[np.float32]
+    states: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a back end will be asked to hold."""
+
+    rows: int
+    outputs: int
+    window: int
+    pages: int
+
+
+class Backend(Protocol):
+    def run(self, batch: Batch) -> Result:
+        """A row's result depends on nothing but the tokens that it sees."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,137 @@
+"""Turns a plan into stages, and runs batches through them."""
+
+from typing import Any
+
+import numpy as np
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from llamasrv_kernels.backend import Batch, Capacity, Result, Row
+from llamasrv_kernels.cpu.attention import attention_stage
+from llamasrv_kernels.cpu.float_product import float_product_stage
+from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding
+from llamasrv_kernels.cpu.matrix import FloatMatrix, load_matrices
+from llamasrv_kernels.cpu.memory import allocate, round_up
+from llamasrv_kernels.cpu.paged import TOKEN, PagedCache, store_stage, turns_stage
+from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
+from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
+from llamasrv_kernels.cpu.rowwise import Buffer, activation_stage, gather_stage, norm_stage
+from llamasrv_kernels.cpu.stage import Stage
+from llamasrv_kernels.cpu.tracing import LANES
+from llamasrv_kernels.cpu.workers import Workers
+from llamasrv_kernels.plan import (
+    Attention,
+    Embed,
+    GatedActivation,
+    KeepOutputs,
+    Logits,
+    Matmul,
+    Norm,
+    Operation,
+    Plan,
+    RopeStore,
+    Weight,
+    read_floats,
+)
+
+
+def _buffer(rows: int, width: int) -> Buffer:
+    """Kernels work in whole tiles and vectors, and may read one vector past the last row."""
+    return allocate((round_up(rows, TILE_TOKENS) + 1, round_up(width, LANES)), np.float32)
+
+
+class _Buffers(dict[str, Buffer]):
+    """The plan's buffers for some number of rows, made as they are first named."""
+
+    def __init__(self, widths: dict[str, int], rows: int) -> None:
+        self._widths, self.rows = widths, rows
+        self.records: dict[tuple[str, Rounding], NDArray[np.uint8]] = {}
+
+    def __missing__(self, name: str) -> Buffer:
+        self[name] = _buffer(self.rows, self._widths[name])
+        return self[name]
+
+
+class CpuBackend:
+    """Everything is compiled and loaded by the time this is built, so no batch ever waits for either."""
+
+    def __init__(self, plan: Plan, capacity: Capacity, threads: int) -> None:
+        self._plan = plan
+        self._matrices = load_matrices(plan.matrices, threads)
+        self._cache = PagedCache(plan, capacity)
+        self._capacity = capacity
+        self._kept_rows = np.zeros(capacity.rows, np.int64)
+        self._no_bias = np.zeros(max(matrix.bands for matrix in self._matrices.values()) * LANES, np.float32)
+        self._buffers = _Buffers(plan.widths, capacity.rows)
+        self._sections = [[turns_stage(self._cache)]]  # on all rows, on those kept, and on those that want logits
+        for op in plan.operations:
+            self._lower(op)
+        self._workers = Workers(self._sections, threads)
+        self.run(Batch([Row(0, 0, 0, 0, 0, 0)], pages=[0], outputs=[0]))
+
+    def run(self, batch: Batch) -> Result:
+        rows, outputs, kept = len(batch.rows), len(batch.outputs), len(batch.outputs) + len(batch.states)
+        self._cache.begin(batch)
+        self._kept_rows[:kept] = batch.outputs + batch.states
+        embedded = dequantize(self._table.read(self._cache.rows[:rows, TOKEN].copy()), self._table.type)
+        self._embedded[:rows, : embedded.shape[1]] = embedded
+        self._embedded[:rows, embedded.shape[1] :] = 0
+        self._workers.run(rows, kept, outputs)
+        return Result(self._logits[:outputs], self._states[outputs:kept])
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _lower(self, op: Operation) -> None:
+        buffers, add = self._buffers, self._sections[-1].append
+        match op:
+            case Embed():
+                self._table, self._embedded = self._matrices[op.table.name], buffers[op.out]
+            case Norm():
+                width = self._plan.widths[op.source]
+                add(norm_stage(buffers[op.source], width, _padded(op.weight), op.epsilon, buffers[op.out]))
+            case Matmul():
+                add(self._product(op.source, op.weight, buffers[op.out], op.bias, op.accumulate))
+            case RopeStore():
+                add(store_stage(self._cache, op.layer, buffers[op.keys], buffers[op.values]))
+            case Attention():
+                add(attention_stage(self._cache, op.layer, buffers[op.queries], buffers[op.out]))
+            case GatedActivation():
+                add(activation_stage(buffers[op.gate], buffers[op.up], buffers[op.out]))
+            case KeepOutputs():
+                self._buffers = kept = _Buffers(self._plan.widths, buffers.rows)
+                self._sections.append([gather_stage(buffers[name], self._kept_rows, kept[name]) for name in op.buffers])
+            case Logits():
+                vocabulary, width = op.weight.shape
+                logits = _buffer(self._capacity.outputs, vocabulary)
+                self._sections.append([self._product(op.source, op.weight, logits)])
+                self._logits, self._states = logits[:, :vocabulary], buffers[op.source][:, :width]
+
+    def _product(
+        self, name: str, weight: Weight, out: Buffer, bias: Weight | None = None, accumulate: bool = False
+    ) -> Stage:
+        matrix, source = self._matrices[weight.name], self._buffers[name]
+        output = (out, _padded(bias) if bias else self._no_bias, accumulate)
+        if isinstance(matrix, FloatMatrix):
+            return float_product_stage(matrix, source, *output)
+        key, all_records = (name, matrix.layout.rounding), self._buffers.records
+        if key not in all_records:
+            all_records[key] = allocate_records(matrix.layout.rounding, self._buffers.rows, matrix.blocks)
+        self._round(matrix.type, source, all_records[key])
+        return quantized_product_stage(matrix, all_records[key], *output)
+
+    def _round(self, type_id: int, source: Buffer, records: NDArray[np.uint8]) -> None:
+        """Have `records` hold `source` rounded. That happens right after `source` is written, and only once."""
+        stages = self._sections[-1]
+
+        def last_writer(array: NDArray[Any]) -> int:
+            backwards = reversed(range(len(stages)))
+            return next((i for i in backwards if any(array is written for written in stages[i].writes)), -1)
+
+        if last_writer(records) <= (writer := last_writer(source)):
+            stages.insert(writer + 1, rounding_stage(type_id, source, records))
+
+
+def _padded(vector: Weight) -> Buffer:
+    values = read_floats(vector)
+    return np.pad(values, (0, -len(values) % LANES))

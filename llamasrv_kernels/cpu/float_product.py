@@ -1,0 +1,69 @@
+"""F32, F16 or BF16 weights times float32 activations."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.cpu.layout import TILE_TOKENS
+from llamasrv_kernels.cpu.matrix import FloatMatrix
+from llamasrv_kernels.cpu.stage import Arguments, Stage
+from llamasrv_kernels.cpu.tile import CHUNK_TOKENS, output_arguments, write_tile, zeros
+from llamasrv_kernels.cpu.tracing import LANES, Int, Vec, traced
+
+_LOADS = {Type.F32: simd.load_floats, Type.F16: simd.load_halves, Type.BF16: simd.load_bfloats}
+_PREFETCH_BYTES = 2048
+
+
+@traced
+def _add_column(type_id: int, totals: list[Vec], weights: Int, source: Int, stride: Int) -> list[Vec]:
+    simd.prefetch(weights + _PREFETCH_BYTES)
+    column = _LOADS[Type(type_id)](weights)
+    return [simd.multiply_add(column, simd.broadcast_float(source + stride * t), x) for t, x in enumerate(totals)]
+
+
+@register_jitable(inline="always")
+def _multiply_tile(type_id: int, a: Any, band: int, token: int, totals: Any) -> None:
+    weights, source = a.values + band * a.columns * a.column_bytes, a.source + token * a.stride
+    for column in range(a.columns):
+        totals = _add_column(type_id, totals, weights + column * a.column_bytes, source + 4 * column, a.stride)
+    write_tile(a, band, token, totals)
+
+
+@cache
+def _kernel(type_id: int) -> Callable[..., None]:
+    def multiply(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+        for item in range(first, last):
+            band, start = item % a.bands, item // a.bands * CHUNK_TOKENS
+            for token in range(start, min(start + CHUNK_TOKENS, rows), TILE_TOKENS):
+                if token == rows - 1:
+                    _multiply_tile(type_id, a, band, token, zeros(1))
+                else:
+                    _multiply_tile(type_id, a, band, token, zeros(TILE_TOKENS))
+
+    return multiply
+
+
+def float_product_stage(
+    matrix: FloatMatrix,
+    source: NDArray[np.float32],
+    out: NDArray[np.float32],
+    bias: NDArray[np.float32],
+    accumulate: bool,
+) -> Stage:
+    weights = {"values": matrix.values, "columns": matrix.columns, "column_bytes": LANES * matrix.item_bytes}
+    return Stage(
+        _kernel(int(matrix.type)),
+        {"source": source, "stride": source.strides[0], "bands": matrix.bands}
+        | weights
+        | output_arguments(out, bias, accumulate),
+        reads=(source,),
+        writes=(out,),
+        parts=matrix.bands,
+        tile_rows=CHUNK_TOKENS,
+    )

@@ -1,0 +1,94 @@
+"""Weight matrices in the order that the product kernels read them. They stay in their stored precision."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from numpy.typing import NDArray
+
+from llamasrv_kernels.cpu import repack
+from llamasrv_kernels.cpu.layout import PLANES, layout_of
+from llamasrv_kernels.cpu.memory import allocate, round_up
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES
+from llamasrv_kernels.formats import FLOATS
+from llamasrv_kernels.plan import Weight
+
+Bytes = NDArray[np.uint8]
+_READ_BYTES = 1 << 19  # a piece this small is still in the processor's cache when it is repacked
+
+
+class FloatMatrix:
+    """[band of 16 rows, column, row]"""
+
+    def __init__(self, weight: Weight) -> None:
+        self.type = weight.type
+        self.bands, self.columns = round_up(weight.shape[0], LANES) // LANES, weight.shape[1]
+        self.item_bytes = GGML_QUANT_SIZES[weight.type][1]
+        self.size = self.bands * self.columns * LANES * self.item_bytes
+
+    def place(self, memory: Bytes) -> None:
+        self.values = memory.view(f"u{self.item_bytes}").reshape(self.bands, self.columns, LANES)
+
+    def write(self, first_band: int, stored: Bytes) -> None:
+        bands = stored.view(self.values.dtype).reshape(-1, LANES, self.columns)
+        self.values[first_band : first_band + len(bands)] = bands.transpose(0, 2, 1)
+
+    def read(self, rows: NDArray[np.int64]) -> Bytes:
+        return np.ascontiguousarray(self.values[rows // LANES, :, rows % LANES]).view(np.uint8)
+
+
+class QuantizedMatrix:
+    """Panels, band after band: all the heads, then the planes of units."""
+
+    def __init__(self, weight: Weight) -> None:
+        self.type = weight.type
+        self.layout = layout = layout_of(weight.type)
+        self.bands, self.blocks = round_up(weight.shape[0], LANES) // LANES, weight.shape[1] // layout.format.block
+        panels = self.bands * self.blocks
+        self.plane_bytes = round_up(panels * layout.units, PLANES) // PLANES * layout.unit_bytes
+        self._heads_bytes = round_up(panels * layout.head_bytes, VECTOR_BYTES)
+        self.size = self._heads_bytes + PLANES * self.plane_bytes
+
+    def place(self, memory: Bytes) -> None:
+        layout = self.layout
+        self.heads, self.planes = memory[: self._heads_bytes], memory[self._heads_bytes :]
+        heads, planes = self.heads.ctypes.data, self.planes.ctypes.data
+        place = (heads, layout.head_bytes, planes, self.plane_bytes, layout.units, layout.unit_bytes)
+        self._directions = (repack.bit_moves(layout), np.array(layout.halves), place)
+
+    def write(self, first_band: int, stored: Bytes) -> None:
+        size = self.layout.format.size
+        scratch = np.empty((size // 4 + 1, LANES), np.uint32)
+        repack.pack(stored.reshape(-1, self.blocks, size), first_band * self.blocks, *self._directions, scratch)
+
+    def read(self, rows: NDArray[np.int64]) -> Bytes:
+        size = self.layout.format.size
+        blocks = np.zeros((len(rows), self.blocks, round_up(size, 4)), np.uint8)
+        repack.unpack(rows, *self._directions, blocks.view(np.uint32))
+        return blocks[:, :, :size].reshape(len(rows), -1)
+
+
+Matrix = FloatMatrix | QuantizedMatrix
+
+
+def load_matrices(weights: Sequence[Weight], threads: int) -> dict[str, Matrix]:
+    """Read and repack `weights` into one region, so that even small ones lie in huge pages."""
+    matrices = {w.name: FloatMatrix(w) if w.type in FLOATS else QuantizedMatrix(w) for w in weights}
+    free = allocate((sum(round_up(matrix.size, VECTOR_BYTES) for matrix in matrices.values()),), huge_pages=True)
+    for matrix in matrices.values():
+        matrix.place(free[: matrix.size])
+        free = free[round_up(matrix.size, VECTOR_BYTES) :]
+
+    def load(weight: Weight) -> None:
+        matrix = matrices[weight.name]
+        bands_at_once = max(1, _READ_BYTES * matrix.bands // matrix.size)
+        for band in range(0, matrix.bands, bands_at_once):
+            stored = weight.read(band * LANES, min(bands_at_once * LANES, weight.shape[0] - band * LANES))
+            if missing := -len(stored) % LANES:
+                stored = np.pad(stored, ((0, missing), (0, 0)))
+            matrix.write(band, stored)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(load, weights))
+    return matrices

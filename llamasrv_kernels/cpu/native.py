@@ -1,0 +1,66 @@
+"""Raw memory, atomics and calls by address, for use inside kernels. Nothing is checked."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from llamasrv_kernels.cpu.simd import AVX2
+from llamasrv_kernels.cpu.tracing import I64
+
+Typed = tuple[Any, Callable[..., Any]]  # a signature, and the function that emits its code
+
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
+read = types.ExternalFunction("read", types.intp(types.int32, types.intp, types.intp))
+write = types.ExternalFunction("write", types.intp(types.int32, types.intp, types.intp))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Typed:
+    """The memory at `address`, to be indexed as an array of `dtype`."""
+    kind = types.CPointer(dtype.dtype)
+    return kind(types.intp, dtype), lambda context, b, _, args: b.inttoptr(args[0], context.get_value_type(kind))
+
+
+@intrinsic
+def atomic_add(_: Any, address: Any, amount: Any) -> Typed:
+    """Add to an int64, and give its earlier value."""
+
+    def codegen(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return b.atomic_rmw("add", b.inttoptr(args[0], I64.as_pointer()), args[1], "seq_cst")
+
+    return types.int64(types.intp, types.int64), codegen
+
+
+@intrinsic
+def atomic_load(_: Any, address: Any) -> Typed:
+    def codegen(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return b.load_atomic(b.inttoptr(args[0], I64.as_pointer()), "seq_cst", 8, typ=I64)
+
+    return types.int64(types.intp), codegen
+
+
+@intrinsic
+def pause(_: Any) -> Typed:
+    """Tell the processor that this is a spin loop."""
+
+    def codegen(context: Any, b: Any, signature: Any, args: Any) -> None:
+        if AVX2:
+            kind = ir.FunctionType(ir.VoidType(), [])
+            b.call(cgutils.get_or_insert_function(b.module, kind, "llvm.x86.sse2.pause"), [])
+
+    return types.none(), codegen
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Typed:
+    """Call a C function that takes a tuple's integers or pointers and returns nothing."""
+
+    def codegen(context: Any, b: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * arguments.count)
+        b.call(b.inttoptr(args[0], kind.as_pointer()), cgutils.unpack_tuple(b, args[1]))
+
+    return types.none(types.intp, types.UniTuple(types.intp, arguments.count)), codegen

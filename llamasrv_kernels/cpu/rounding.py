@@ -1,0 +1,70 @@
+"""Rounds activations to int8, block by block, for the quantized products."""
+
+from collections.abc import Callable
+from functools import cache, reduce
+from operator import add
+
+import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding, layout_of
+from llamasrv_kernels.cpu.memory import allocate, round_up
+from llamasrv_kernels.cpu.stage import Arguments, Stage
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, constant, traced
+
+
+def allocate_records(rounding: Rounding, rows: int, blocks: int) -> NDArray[np.uint8]:
+    return allocate((round_up(rows, TILE_TOKENS) // TILE_TOKENS, blocks, TILE_TOKENS, rounding.size))
+
+
+@register_jitable
+def first_record(records: int, token: int, blocks: int, size: int) -> int:
+    return records + (token // TILE_TOKENS * blocks * TILE_TOKENS + token % TILE_TOKENS) * size
+
+
+@traced
+def _round_block(type_id: int, source: Int, record: Int) -> None:
+    rounding = layout_of(type_id).rounding
+    values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(rounding.block // LANES)]
+    # Magnitudes order like their bits. Compared so, a NaN wins, and reaches the output through the step.
+    magnitudes = [simd.as_ints(value) & 0x7FFFFFFF for value in values]
+    peak = simd.as_floats(simd.fold(simd.maximum, reduce(simd.maximum, magnitudes)))
+    simd.store_first(record + rounding.step, peak / 127.0)
+    inverse = constant(127.0) / simd.maximum(peak, 1e-30)
+    quants = [simd.round_to_ints(value * inverse) for value in values]
+    for i, vector in enumerate(quants):
+        simd.store_bytes(record + i * LANES, vector)
+    per_group = rounding.group // LANES
+    for group in range(rounding.block // rounding.group):
+        sums = reduce(add, quants[group * per_group :][:per_group])
+        if rounding.zero:
+            # A word's first two products go to its lane's low short, and the other two to the high one.
+            shares = (sums * -rounding.zero & 0xFFFF) << simd.lanes([0, 0, 16, 16] * (LANES // 4))
+            simd.store_first(record + rounding.extras + 4 * group, simd.fold(simd.add_shorts, shares))
+        elif rounding.has_sums:
+            simd.store_first(record + rounding.extras + 2 * group, simd.fold(add, sums), size=2)
+
+
+@cache
+def _kernel(type_id: int) -> Callable[..., None]:
+    block_bytes, size = 4 * layout_of(type_id).rounding.block, layout_of(type_id).rounding.size
+
+    def round_rows(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+        for row in range(first, last):
+            record = first_record(a.records, row, a.blocks, size)
+            for block in range(a.blocks):
+                source = a.source + row * a.stride + block * block_bytes
+                _round_block(type_id, source, record + block * TILE_TOKENS * size)
+
+    return round_rows
+
+
+def rounding_stage(type_id: int, source: NDArray[np.float32], records: NDArray[np.uint8]) -> Stage:
+    return Stage(
+        _kernel(int(type_id)),
+        {"source": source, "stride": source.strides[0], "records": records, "blocks": records.shape[1]},
+        reads=(source,),
+        writes=(records,),
+    )

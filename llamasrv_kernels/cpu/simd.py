@@ -1,0 +1,261 @@
+"""Vector instructions for traced code: AVX2 where the processor has it, and portable LLVM elsewhere."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import config
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+from llamasrv_kernels.cpu.tracing import (
+    F32,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    INTS,
+    REGISTER_LANES,
+    REGISTERS,
+    Int,
+    Vec,
+    constant,
+    each,
+    emit,
+    repeat,
+    shuffle,
+)
+
+# An instruction that the target lacks aborts the process, so this reads the features that Numba compiles for.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+AVX2 = {"+avx2", "+fma", "+f16c"} <= set(_FEATURES.split(","))
+
+_BYTES, _SHORTS = ir.VectorType(I8, 4 * REGISTER_LANES), ir.VectorType(I16, 2 * REGISTER_LANES)
+_HALVES, _HALF_BITS = ir.VectorType(ir.HalfType(), REGISTER_LANES), ir.VectorType(I16, REGISTER_LANES)
+_ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its low bits
+
+
+def _call(name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return emit().call(cgutils.get_or_insert_function(emit().module, kind, name), arguments)
+
+
+def _viewed_as(kind: Any, function: Callable[..., Any], *operands: Vec | int) -> Vec:
+    """Apply `function` to integer lanes seen as bytes or shorts."""
+    cast = emit().bitcast
+    return each(lambda *registers: cast(function(*(cast(r, kind) for r in registers)), INTS), *operands)
+
+
+# Memory
+
+
+def _pointer(address: Int, kind: Any) -> Any:
+    return emit().inttoptr(address.value, kind.as_pointer())
+
+
+def _load(address: Int, kind: Any, lane_bytes: int) -> list[Any]:
+    starts = [address + i * REGISTER_LANES * lane_bytes for i in range(REGISTERS)]
+    return [emit().load(_pointer(start, kind), align=1) for start in starts]
+
+
+def _store(address: Int, registers: Sequence[Any], lane_bytes: int) -> None:
+    for i, register in enumerate(registers):
+        emit().store(register, _pointer(address + i * REGISTER_LANES * lane_bytes, register.type), align=1)
+
+
+def load_ints(address: Int) -> Vec:
+    return Vec(_load(address, INTS, 4))
+
+
+def load_floats(address: Int) -> Vec:
+    return Vec(_load(address, FLOATS, 4))
+
+
+def _load_shorts(address: Int) -> Vec:
+    return Vec([emit().zext(register, INTS) for register in _load(address, _HALF_BITS, 2)])
+
+
+def load_bfloats(address: Int) -> Vec:
+    return as_floats(_load_shorts(address) << 16)
+
+
+def load_halves(address: Int) -> Vec:
+    if AVX2:
+        return Vec([emit().fpext(register, FLOATS) for register in _load(address, _HALVES, 2)])
+    # Without hardware, LLVM would call a run-time library that a JIT may not have.
+    half = _load_shorts(address)
+    magnitude = half & 0x7FFF
+    normal = (magnitude << 13) + where_less(magnitude, 0x7C00, (127 - 15) << 23, (255 - 31) << 23)
+    subnormal = as_ints(to_floats(magnitude) * 2.0**-24)
+    return as_floats(where_less(magnitude, 0x400, subnormal, normal) | (half & 0x8000) << 16)
+
+
+def broadcast_float(address: Int) -> Vec:
+    return repeat(emit().load(_pointer(address, F32), align=1))
+
+
+def broadcast_int(address: Int) -> Vec:
+    return repeat(emit().load(_pointer(address, I32), align=1))
+
+
+def store(address: Int, vector: Vec) -> None:
+    _store(address, vector.registers, 4)
+
+
+def store_bytes(address: Int, ints: Vec) -> None:
+    _store(address, [emit().trunc(r, ir.VectorType(I8, REGISTER_LANES)) for r in ints.registers], 1)
+
+
+def store_halves(address: Int, floats: Vec) -> None:
+    if AVX2:
+        _store(address, [emit().fptrunc(register, _HALVES) for register in floats.registers], 2)
+        return
+    magnitude = as_ints(floats) & 0x7FFFFFFF
+    to_nearest_even = (magnitude >> 13 & 1) + 0xFFF
+    normal = (magnitude + to_nearest_even - ((127 - 15) << 23)) >> 13
+    subnormal = round_to_ints(as_floats(magnitude) * 2.0**24)
+    finite = where_less(magnitude, (127 - 14) << 23, subnormal, normal)
+    half = where_less(magnitude, (127 + 16) << 23, finite, where_less(0x7F800000, magnitude, 0x7E00, 0x7C00))
+    signed = half | (as_ints(floats) >> 16 & 0x8000)
+    _store(address, [emit().trunc(register, _HALF_BITS) for register in signed.registers], 2)
+
+
+def store_first(address: Int, vector: Vec, size: int = 4) -> None:
+    """Write the low `size` bytes of the first lane."""
+    lane = emit().extract_element(as_ints(vector).registers[0], I32(0))
+    _store(address, [emit().trunc(lane, ir.IntType(8 * size))], size)
+
+
+def prefetch(address: Int) -> None:
+    _call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, I8), I32(0), I32(3), I32(1))
+
+
+# Lanes
+
+
+def lanes(values: Sequence[int]) -> Vec:
+    return Vec([INTS(list(values[i * REGISTER_LANES :][:REGISTER_LANES])) for i in range(REGISTERS)])
+
+
+def as_ints(vector: Vec) -> Vec:
+    return each(lambda r: emit().bitcast(r, INTS), vector)
+
+
+def as_floats(vector: Vec) -> Vec:
+    return each(lambda r: emit().bitcast(r, FLOATS), vector)
+
+
+def to_floats(ints: Vec) -> Vec:
+    return each(lambda r: emit().sitofp(r, FLOATS), ints)
+
+
+def round_to_ints(floats: Vec) -> Vec:
+    """To the nearest, and ties to even, for magnitudes under 2**22."""
+    return as_ints(floats + _ROUNDER) - as_ints(constant(_ROUNDER))
+
+
+def where_less(left: Vec | float, right: Vec | float, then: Vec | float, otherwise: Vec | float) -> Vec:
+    def select(a: Any, b: Any, yes: Any, no: Any) -> Any:
+        compare = emit().fcmp_ordered if a.type == FLOATS else emit().icmp_signed
+        return emit().select(compare("<", a, b), yes, no)
+
+    return each(select, left, right, then, otherwise)
+
+
+def maximum(left: Vec, right: Vec | float) -> Vec:
+    return where_less(left, right, right, left)
+
+
+def multiply_add(left: Vec, right: Vec | float, addend: Vec | float) -> Vec:
+    if not AVX2:
+        return left * right + addend
+    return each(lambda *registers: _call("llvm.fma.v8f32", FLOATS, *registers), left, right, addend)
+
+
+def fold(combine: Callable[[Vec, Vec], Vec], vector: Vec) -> Vec:
+    """Combine all the lanes, in a fixed order, and leave the result in each."""
+    vector = combine(vector, Vec(vector.registers[::-1]))
+    for distance in (4, 2, 1):
+        partners = [lane ^ distance for lane in range(REGISTER_LANES)]
+        vector = combine(vector, Vec([shuffle(r, r, partners) for r in vector.registers]))
+    return vector
+
+
+def exp(x: Vec) -> Vec:
+    """For x up to 80. Below -80 the result is zero, which keeps slow subnormals out of later products."""
+    shifted = multiply_add(x, math.log2(math.e), _ROUNDER)
+    doublings = shifted - _ROUNDER
+    ln2_high = 355 / 512  # short enough for its product to be exact
+    rest = multiply_add(doublings, ln2_high - math.log(2), multiply_add(doublings, -ln2_high, x))
+    series = constant(1 / math.factorial(6))
+    for power in reversed(range(6)):
+        series = multiply_add(series, rest, 1 / math.factorial(power))
+    return where_less(x, -80.0, 0.0, series * as_floats((as_ints(shifted) + 127) << 23))
+
+
+# Integer products. Each lane is seen as four bytes or as two shorts.
+
+
+def add_shorts(left: Vec, right: Vec | int) -> Vec:
+    return _viewed_as(_SHORTS, emit().add, left, right)
+
+
+def bytes_to_shorts(ints: Vec, low: int, high: int) -> Vec:
+    """Widen bytes `low` and `high` of each lane to its two shorts."""
+    blank = _BYTES.count
+    order = [i for lane in range(REGISTER_LANES) for i in (4 * lane + low, blank, 4 * lane + high, blank)]
+    return _viewed_as(_BYTES, lambda r: shuffle(r, _BYTES(None), order), ints)
+
+
+def look_up(table: Sequence[int], indices: Vec) -> Vec:
+    """Replace each byte, from 0 to 15, by that entry of `table`."""
+
+    def search(register: Any) -> Any:
+        if AVX2:
+            return _call("llvm.x86.avx2.pshuf.b", _BYTES, _BYTES(list(table) * 2), register)
+        found = _BYTES(None)
+        for index, entry in enumerate(table):
+            found = emit().select(emit().icmp_signed("==", register, _BYTES(index)), _BYTES(entry), found)
+        return found
+
+    return _viewed_as(_BYTES, search, indices)
+
+
+def dot_bytes(left: Vec, right: Vec, *, left_is_signed: bool) -> Vec:
+    """Each short gets the sum of two products of bytes, which must fit. `right` is signed, and never -128."""
+    b = emit()
+
+    def native(x: Any, y: Any) -> Any:
+        if left_is_signed:
+            x, y = _call("llvm.abs.v32i8", _BYTES, x, cgutils.false_bit), _call("llvm.x86.avx2.psign.b", _BYTES, y, x)
+        return _call("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, x, y)
+
+    def portable(x: Any, y: Any) -> Any:
+        eight, shift_x = _SHORTS(8), b.ashr if left_is_signed else b.lshr
+        low = b.mul(shift_x(b.shl(x, eight), eight), b.ashr(b.shl(y, eight), eight))
+        return b.add(low, b.mul(shift_x(x, eight), b.ashr(y, eight)))
+
+    return _viewed_as(_BYTES, native, left, right) if AVX2 else _viewed_as(_SHORTS, portable, left, right)
+
+
+def dot_shorts(left: Vec, right: Vec | int) -> Vec:
+    """Each lane gets the sum of two products of signed shorts."""
+    b = emit()
+
+    def native(x: Any, y: Any) -> Any:
+        return _call("llvm.x86.avx2.pmadd.wd", INTS, x, y)
+
+    def portable(x: Any, y: Any) -> Any:
+        wide = ir.VectorType(I32, _SHORTS.count)
+        products = b.mul(b.sext(x, wide), b.sext(y, wide))
+        return b.add(*(shuffle(products, products, range(first, wide.count, 2)) for first in (0, 1)))
+
+    return _viewed_as(_SHORTS, native if AVX2 else portable, left, right)
+
+
+def settled(vector: Vec) -> Vec:
+    """Have `vector` computed by this point. LLVM otherwise reorders long integer sums until they spill."""
+    if not AVX2:
+        return vector
+    return each(lambda r: emit().asm(ir.FunctionType(r.type, [r.type]), "", "=x,0", [r], side_effect=True), vector)

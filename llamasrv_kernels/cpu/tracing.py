@@ -1,0 +1,158 @@
+"""Straight-line vector code for Numba kernels, written as ordinary Python.
+
+A `@traced` function runs while its caller compiles. Its `int` arguments are constants, so its loops unroll, and
+every operation on an `Int` or a `Vec` emits an instruction in the place of the call.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.datamodel import default_manager
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+REGISTER_LANES = 8
+REGISTERS = LANES // REGISTER_LANES
+VECTOR_BYTES = 4 * LANES
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+INTS, FLOATS = ir.VectorType(I32, REGISTER_LANES), ir.VectorType(F32, REGISTER_LANES)
+
+_builder: ContextVar[Any] = ContextVar("builder")
+
+
+def emit() -> Any:
+    """The LLVM builder of the function being traced."""
+    return _builder.get()
+
+
+def _int_operator(instruction: str) -> Callable[[Int, Int | int], Int]:
+    def apply(left: Int, right: Int | int) -> Int:
+        return Int(getattr(emit(), instruction)(left.value, right.value if isinstance(right, Int) else I64(right)))
+
+    return apply
+
+
+class Int:
+    """A non-negative integer known only at run time, such as an address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    __add__ = __radd__ = _int_operator("add")
+    __mul__ = __rmul__ = _int_operator("mul")
+    __floordiv__ = _int_operator("udiv")
+    __mod__ = _int_operator("urem")
+
+
+def _vec_operator(for_ints: str, for_floats: str = "") -> Callable[[Vec, Vec | float], Vec]:
+    def apply(left: Vec, right: Vec | float) -> Vec:
+        return each(getattr(emit(), for_floats if left.is_float else for_ints), left, right)
+
+    return apply
+
+
+class Vec:
+    """Sixteen int32 or float32 lanes."""
+
+    def __init__(self, registers: Sequence[Any]) -> None:
+        self.registers = list(registers)
+        self.is_float = bool(self.registers[0].type == FLOATS)
+
+    __add__ = _vec_operator("add", "fadd")
+    __sub__ = _vec_operator("sub", "fsub")
+    __mul__ = _vec_operator("mul", "fmul")
+    __truediv__ = _vec_operator("sdiv", "fdiv")
+    __and__ = _vec_operator("and_")
+    __or__ = _vec_operator("or_")
+    __xor__ = _vec_operator("xor")
+    __lshift__ = _vec_operator("shl")
+    __rshift__ = _vec_operator("lshr")
+
+
+def constant(value: float) -> Vec:
+    """Integer lanes for an `int`, and float lanes for a `float`."""
+    return Vec([(INTS if isinstance(value, int) else FLOATS)(value)] * REGISTERS)
+
+
+def each(function: Callable[..., Any], *operands: Vec | float) -> Vec:
+    """Apply `function` to the operands' registers, side by side."""
+    vectors = [operand if isinstance(operand, Vec) else constant(operand) for operand in operands]
+    return Vec([function(*registers) for registers in zip(*(v.registers for v in vectors), strict=True)])
+
+
+def shuffle(first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return emit().shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def repeat(scalar: Any) -> Vec:
+    single = emit().insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
+    return Vec([shuffle(single, single, [0] * REGISTER_LANES)] * REGISTERS)
+
+
+class _VecType(types.Type):  # type: ignore[misc]
+    def __init__(self, is_float: bool) -> None:
+        self.is_float = is_float
+        super().__init__("FloatVec" if is_float else "IntVec")
+
+
+@register_model(_VecType)
+class _VecModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VecType) -> None:
+        super().__init__(manager, kind, ir.ArrayType(FLOATS if kind.is_float else INTS, REGISTERS))
+
+
+def _enter(kind: Any, value: Any) -> Any:
+    """A Numba value as traced code sees it. A float fills a vector."""
+    if isinstance(kind, types.UniTuple):
+        return [_enter(kind.dtype, item) for item in cgutils.unpack_tuple(emit(), value)]
+    if isinstance(kind, _VecType):
+        return Vec(cgutils.unpack_tuple(emit(), value))
+    return repeat(value) if kind == types.float32 else Int(value)
+
+
+def _leave(result: Any) -> tuple[Any, Any]:
+    """The Numba type and the value of what traced code returned."""
+    if isinstance(result, list):
+        kinds, values = zip(*map(_leave, result), strict=True)
+        return types.UniTuple(kinds[0], len(kinds)), cgutils.pack_array(emit(), values)
+    if isinstance(result, Vec):
+        return _VecType(result.is_float), cgutils.pack_array(emit(), result.registers)
+    return types.none, cgutils.voidptr_t(None)
+
+
+def traced(function: Callable[..., Any]) -> Any:
+    """Make `function` callable from kernels. It takes and returns `Vec` and `list[Vec]`, and takes `Int` and `int`."""
+    is_constant = [p.annotation in (int, "int") for p in inspect.signature(function).parameters.values()]
+
+    def trace(builder: Any, kinds: Sequence[Any], values: Sequence[Any]) -> tuple[Any, Any]:
+        _builder.set(builder)
+        arguments = zip(is_constant, kinds, values, strict=True)
+        return _leave(function(*(k.literal_value if fixed else _enter(k, value) for fixed, k, value in arguments)))
+
+    def widen(kind: Any) -> Any:
+        if isinstance(kind, types.Float):
+            return types.float32
+        return types.intp if isinstance(kind, types.Integer) else kind
+
+    @wraps(function)
+    def resolve(_: Any, *given: Any) -> Any:
+        if any(fixed and not isinstance(k, types.Literal) for fixed, k in zip(is_constant, given, strict=True)):
+            return None
+        kinds = [kind if fixed else widen(kind) for fixed, kind in zip(is_constant, given, strict=True)]
+        # Numba needs the result's type before it asks for code, so trace once into a module that is thrown away.
+        scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "scratch")
+        blanks = [default_manager[kind].get_value_type()(None) for kind in kinds]
+        result, _ = trace(ir.IRBuilder(scratch.append_basic_block()), kinds, blanks)
+        return result(*kinds), lambda _, builder, __, values: trace(builder, kinds, values)[1]
+
+    parameters = [inspect.Parameter(f"a{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(len(is_constant) + 1)]
+    resolve.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return intrinsic(prefer_literal=True)(resolve)

@@ -1,0 +1,138 @@
+"""A model as a flat list of coarse operations over named buffers, each holding one row for each token."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+
+class Weight(Protocol):
+    """A tensor in its stored format, read in pieces so that it is never in memory twice."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def type(self) -> GGMLQuantizationType: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, first_row: int, rows: int) -> NDArray[np.uint8]: ...
+
+
+def read_floats(weight: Weight) -> NDArray[np.float32]:
+    rows = weight.shape[0] if len(weight.shape) == 2 else 1
+    return dequantize(weight.read(0, rows), weight.type).reshape(weight.shape)
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Look up each token's row of `table`. Every plan starts with this."""
+
+    table: Weight
+    out: str
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Divide each row by its root mean square, and multiply by `weight`."""
+
+    source: str
+    weight: Weight
+    epsilon: float
+    out: str
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`source @ weight.T + bias`, which replaces `out` or is added to it."""
+
+    source: str
+    weight: Weight
+    out: str
+    bias: Weight | None = None
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class RopeStore:
+    """Rotate the keys to their positions, and write them and the values to the cache as float16."""
+
+    layer: int
+    keys: str
+    values: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Rotate the queries and attend to the cached tokens that each row sees."""
+
+    layer: int
+    queries: str
+    out: str
+
+
+@dataclass(frozen=True)
+class GatedActivation:
+    """`silu(gate) * up`"""
+
+    gate: str
+    up: str
+    out: str
+
+
+@dataclass(frozen=True)
+class KeepOutputs:
+    """Keep in `buffers` the rows that asked for logits, then those that asked for their state, and nothing else."""
+
+    buffers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Project the rows that asked for logits. `source` holds the final states. Every plan ends with this."""
+
+    source: str
+    weight: Weight
+
+
+Operation = Embed | Norm | Matmul | RopeStore | Attention | GatedActivation | KeepOutputs | Logits
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+    frequencies: tuple[float, ...]
+    """Radians per position for each pair of a head's leading dimensions. The rest are not rotated."""
+    adjacent_pairs: bool = True
+    """Whether dimension 0 pairs with 1, and not with the first of the second half."""
+
+    def rotate(self, heads: NDArray[np.float64], positions: int) -> NDArray[np.float64]:
+        """`heads`, whose last axis is one head, turned on by `positions`."""
+        result = heads.copy()
+        rotated = result[..., : 2 * len(self.frequencies)]
+        x, y = (rotated[..., 0::2], rotated[..., 1::2]) if self.adjacent_pairs else np.split(rotated, 2, axis=-1)
+        turned = (x + 1j * y) * np.exp(1j * positions * np.array(self.frequencies))
+        x[:], y[:] = turned.real, turned.imag
+        return result
+
+
+@dataclass(frozen=True)
+class Plan:
+    operations: tuple[Operation, ...]
+    widths: dict[str, int]
+    layers: int
+    heads: Heads
+
+    @property
+    def matrices(self) -> list[Weight]:
+        """Every two-dimensional weight, once."""
+        tables = [op.table for op in self.operations if isinstance(op, Embed)]
+        products = [op.weight for op in self.operations if isinstance(op, Matmul | Logits)]
+        return list({weight.name: weight for weight in tables + products}.values())
