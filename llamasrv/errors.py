@@ -37,6 +37,10 @@ class NotFoundError(ApiError):
     type = "not_found_error"
 
 
+class TooSlowError(InvalidRequestError):
+    status = 408
+
+
 class TooLargeError(InvalidRequestError):
     status = 413
 

@@ -1,0 +1,60 @@
+"""How much of one sequence's cache can serve another's prompt."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from llamasrv.cache.sequence import Sequence
+
+
+class Run(NamedTuple):
+    """`length` tokens of a cached sequence, from `start`, that come next in a prompt."""
+
+    start: int
+    length: int
+
+
+def common_length(a: "array[int]", b: "array[int]", most: int, a_start: int = 0, b_start: int = 0) -> int:
+    differs = np.frombuffer(a, np.int32)[a_start:][:most] != np.frombuffer(b, np.int32)[b_start:][:most]
+    return int(differs.argmax()) if differs.any() else most
+
+
+def reusable_length(source: Sequence, evaluated: int, new: Sequence, *, accept_moved: bool) -> int:
+    """The leading tokens of `new` that need no evaluation once `source` has reached position `evaluated`."""
+    most = min(evaluated, new.prompt_length - 1, evaluated if accept_moved else source.moved_from)
+    matched, window = common_length(source.tokens, new.tokens, most), new.window
+    exact = min(matched, source.exact_until)
+    surviving = window.keep + matched - source.first_tail
+    may_be_slid = new.prompt_length > window.size and source.window == window
+    length = matched if may_be_slid and matched > source.first_tail and 2 * surviving >= window.size else exact
+    # What is left would not fit the window, so the prompt will be cut, and only its head is of use.
+    return min(exact, window.keep) if new.prompt_length - length > window.size else length
+
+
+def later_runs(source: Sequence, new: Sequence, start: int, shortest: int) -> list[Run]:
+    """Runs of `source`, in order, that continue the prompt of `new` from `start` without a gap."""
+    held, wanted, size = min(source.n_past, source.exact_until), new.prompt_length - 1, new.tokens.itemsize
+    haystack = source.tokens[:held].tobytes()
+    runs, searched = [], start * size
+    while start + shortest <= wanted:
+        found = haystack.find(new.tokens[start : start + shortest].tobytes(), searched)
+        if found < 0:
+            break
+        searched = found + 1
+        if found % size == 0:
+            at = found // size
+            length = common_length(source.tokens, new.tokens, min(held - at, wanted - start), at, start)
+            runs.append(Run(at, length))
+            start, searched = start + length, (at + length) * size
+    return runs
+
+
+def covers(newer: Sequence, older: Sequence) -> bool:
+    """Whether `older` is the start of `newer`, and of no use beside it."""
+    length = older.n_past
+    if length > newer.n_past or newer.tokens[length - 1] != older.tokens[length - 1]:
+        return False
+    as_good = newer.window == older.window if older.has_slid else newer.exact_until >= length
+    as_faithful = newer.moved_from >= min(length, older.moved_from)
+    return as_good and as_faithful and common_length(newer.tokens, older.tokens, length) == length

@@ -1,0 +1,83 @@
+"""A task's tokens and the pages that hold them, which outlive the task as a cache entry."""
+
+import sys
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.cache.window import Window, pages_for
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Row
+
+
+class Sequence:
+    """Positions are those of the untruncated history. Keys are stored rotated to them, and never turned again."""
+
+    def __init__(self, prompt: NDArray[np.int32], window: Window) -> None:
+        self.tokens = array("i", prompt.tobytes())
+        self.prompt_length = len(prompt)
+        self.window = window
+        self.pages: dict[int, int] = {}
+        """By `position // PAGE_TOKENS`."""
+        self.n_past = 0
+        """The next position to evaluate."""
+        self.first_tail = window.keep
+        """Every position from here to `n_past` is held, as is the head."""
+        self.exact_until = window.size
+        """Evaluated positions before this are held, and were computed with nothing hidden."""
+        self.moved_from = sys.maxsize
+        """Positions from here on were moved from another prompt, or saw some that were."""
+
+    @property
+    def owed(self) -> int:
+        """How many tokens can be evaluated next, in one run."""
+        head_comes_first = self.n_past < self.window.keep < self.first_tail
+        return (self.window.keep if head_comes_first else len(self.tokens)) - self.n_past
+
+    @property
+    def has_slid(self) -> bool:
+        return self.n_past > self.window.size or self.n_past >= self.first_tail > self.window.keep
+
+    def tail_start(self, position: int) -> int:
+        return max(self.first_tail, self.window.tail_start(position))
+
+    def visible(self, length: int) -> int:
+        """How many of the first `length` tokens the last of them sees."""
+        return min(length, self.window.keep + max(0, length - self.tail_start(length - 1)))
+
+    def cut(self) -> None:
+        """Skip the part of the prompt that its last token cannot see."""
+        self.first_tail, self.exact_until = self.window.tail_start(self.prompt_length - 1), self.window.keep
+        self.advance(0)
+
+    def advance(self, count: int) -> None:
+        self.n_past += count
+        if self.n_past == self.window.keep:
+            self.n_past = self.first_tail
+
+    def drop_slid_pages(self) -> list[int]:
+        """Give up the pages between the head and the window. They serve only later prompts that go back."""
+        head_pages, tail_page = pages_for(self.window.keep), self.tail_start(self.n_past - 1) // PAGE_TOKENS
+        dropped = [self.pages.pop(index) for index in list(self.pages) if head_pages <= index < tail_page]
+        if dropped:
+            self.first_tail = max(self.first_tail, tail_page * PAGE_TOKENS)
+            self.exact_until = min(self.exact_until, head_pages * PAGE_TOKENS)
+        return dropped
+
+    def places(self, start: int, count: int) -> list[int]:
+        """Where in the pool some positions lie."""
+        return [self.pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in range(start, start + count)]
+
+    def add_rows(self, batch: Batch, count: int) -> None:
+        keep, positions = self.window.keep, range(self.n_past, self.n_past + count)
+        spans = [self.tail_start(position) if position >= keep else keep for position in positions]
+        head_table = len(batch.pages)
+        if spans[-1] > keep:
+            batch.pages += [self.pages[index] for index in range(pages_for(keep))]
+        first_page = spans[0] // PAGE_TOKENS if spans[0] > keep else 0
+        tail_table = len(batch.pages) - first_page
+        batch.pages += [self.pages[index] for index in range(first_page, pages_for(positions.stop))]
+        for position, tail_start in zip(positions, spans, strict=True):
+            # With nothing hidden there is one span, so that the result does not depend on `keep`.
+            seen = (keep, tail_start) if tail_start > keep else (0, 0)
+            batch.rows.append(Row(self.tokens[position], position, *seen, head_table, tail_table))

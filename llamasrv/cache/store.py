@@ -1,0 +1,137 @@
+"""The cache shared by all slots: running sequences, idle ones, and who gives up pages when they run short."""
+
+from llamasrv.cache.pages import PagePool
+from llamasrv.cache.prefix import covers, later_runs, reusable_length
+from llamasrv.cache.sequence import Sequence
+from llamasrv.cache.window import pages_for
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Move
+
+_MOST_IDLE = 512  # bounds the search for a prefix
+_MOST_IDLE_TOKENS = 1 << 24  # an over-long prompt's history is far larger than its pages
+_ENTRIES_SEARCHED_FOR_RUNS = 8
+
+
+class Cache:
+    def __init__(self, pages: int, idle_pages: int) -> None:
+        self.pool = PagePool(pages)
+        self.running: list[Sequence] = []
+        self.idle: list[Sequence] = []
+        """Least recently used first."""
+        self._idle_pages = idle_pages
+        self._moving: list[Sequence] = []
+
+    def start(self, new: Sequence, batch: Batch, *, reuse: bool, shortest_run: int = 0) -> int | None:
+        """Give `new` what the cache holds of its prompt, and say how many tokens that is.
+
+        None means that a running sequence is about to evaluate more of it: ask again after this batch.
+        """
+        if reuse:
+            source, length = self._longest(new, shortest_run > 0, promised=False)
+            if self._longest(new, shortest_run > 0, promised=True)[1] > length:
+                return None
+            if source:
+                self._fork(source, new, length)
+        self.running.append(new)
+        if reuse and shortest_run and new.prompt_length <= new.window.size:
+            self._move_runs(new, batch, shortest_run)
+        reused = new.n_past
+        if new.prompt_length - reused > new.window.size:
+            new.cut()
+        return reused
+
+    def extend(self, sequence: Sequence, batch: Batch, count: int) -> None:
+        """Put the next `count` tokens of `sequence` in `batch`."""
+        self._make_writable(sequence, batch, count)
+        sequence.add_rows(batch, count)
+
+    def settle(self) -> None:
+        """The batch has run, so that what it moved can now be shared."""
+        self._moving.clear()
+
+    def finish(self, sequence: Sequence, *, keep: bool) -> None:
+        self.running.remove(sequence)
+        self.idle.append(sequence)
+        if not keep or not sequence.n_past:
+            self._evict(sequence)
+            return
+        for other in self.idle[:-1]:
+            if covers(sequence, other):
+                self._evict(other)
+            elif not sequence.has_slid and covers(other, sequence):
+                self._evict(sequence)
+                self.idle.append(self.idle.pop(self.idle.index(other)))
+                break
+        while len(self.idle) > _MOST_IDLE or sum(len(entry.tokens) for entry in self.idle[:-1]) > _MOST_IDLE_TOKENS:
+            self._evict(self.idle[0])
+        if self.pool.used > self._idle_pages:
+            in_use = len({page for running in self.running for page in running.pages.values()})
+            self._shrink_to(in_use + self._idle_pages, self.idle)
+
+    def _longest(self, new: Sequence, accept_moved: bool, *, promised: bool) -> tuple[Sequence | None, int]:
+        best, longest = None, 0
+        for source in self.running if promised else [*self.running, *reversed(self.idle)]:
+            held = source.moved_from if source in self._moving else source.n_past
+            evaluated = max(held, source.prompt_length) if promised else held
+            if longest < min(evaluated, new.prompt_length) and source.tokens[longest] == new.tokens[longest]:
+                length = reusable_length(source, evaluated, new, accept_moved=accept_moved)
+                if length > longest:
+                    best, longest = source, length
+        return best, longest
+
+    def _fork(self, source: Sequence, new: Sequence, length: int) -> None:
+        new.pages = {index: self.pool.share(page) for index, page in source.pages.items() if index < pages_for(length)}
+        new.n_past = length
+        if length > source.moved_from:
+            new.moved_from = source.moved_from
+        if length > source.exact_until:
+            new.first_tail, new.exact_until = source.first_tail, source.exact_until
+            if source in self.idle:  # a chat's earlier turn must not outlast another chat's latest
+                self.idle.insert(0, self.idle.pop(self.idle.index(source)))
+
+    def _move_runs(self, new: Sequence, batch: Batch, shortest: int) -> None:
+        sources = [*self.running[:-1], *self.idle[-_ENTRIES_SEARCHED_FOR_RUNS:]]
+        found = [(later_runs(s, new, new.n_past, shortest), s) for s in sources if s not in self._moving]
+        runs, source = max(found, key=lambda entry: sum(run.length for run in entry[0]), default=([], new))
+        if not runs:
+            return
+        new.moved_from = min(new.moved_from, new.n_past)
+        self._moving.append(new)
+        places = [source.places(*run) for run in runs]  # taken first: making room may evict the source
+        self._make_writable(new, batch, sum(run.length for run in runs))
+        for run, sources_of_run in zip(runs, places, strict=True):
+            batch.moves.append(Move(sources_of_run, new.places(new.n_past, run.length), new.n_past - run.start))
+            new.n_past += run.length
+
+    def _make_writable(self, sequence: Sequence, batch: Batch, count: int) -> None:
+        for index in range(sequence.n_past // PAGE_TOKENS, pages_for(sequence.n_past + count)):
+            shared = sequence.pages.get(index)
+            if shared is not None:
+                if self.pool.references[shared] == 1:
+                    continue
+                self.pool.release(sequence.pages.pop(index))  # its content lasts until the batch's copies are made
+            self._shrink_to(self.pool.capacity - 1, [*self.idle, *self.running])
+            sequence.pages[index] = self.pool.allocate()
+            if shared is not None:
+                batch.copies.append((shared, sequence.pages[index]))
+
+    def _shrink_to(self, pages: int, sliders: list[Sequence]) -> None:
+        """Free slid-out pages first, so that one long task cannot push out the windows of the others."""
+        for sequence in sliders:
+            if self.pool.used <= pages:
+                return
+            if sequence.has_slid:
+                for page in sequence.drop_slid_pages():
+                    self.pool.release(page)
+        while self.pool.used > pages and self.idle:
+            oldest = self.idle[0]
+            if oldest.has_slid or len(oldest.pages) == 1:
+                self._evict(oldest)
+            else:  # its start can still serve a prompt
+                last = max(oldest.pages)
+                self.pool.release(oldest.pages.pop(last))
+                oldest.n_past = min(oldest.n_past, last * PAGE_TOKENS)
+
+    def _evict(self, entry: Sequence) -> None:
+        self.idle.remove(entry)
+        for page in entry.pages.values():
+            self.pool.release(page)

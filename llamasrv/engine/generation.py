@@ -1,0 +1,75 @@
+"""A completion in progress: from logits to text, and the reasons to stop."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.sampling.sampler import Draw, Sampler
+from llamasrv.text.stream import TextStream
+from llamasrv.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Limits:
+    tokens: int
+    stops: Sequence[str] = ()
+    indent: int = 0
+    """Stop at a new line that is indented by less."""
+    milliseconds: float = 0
+    """Stop at the first newline after this time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A sampled token, and the text that it made safe to send."""
+
+    draw: Draw
+    text: str
+
+
+class Generation:
+    def __init__(self, sampler: Sampler, tokenizer: Tokenizer, limits: Limits) -> None:
+        self.limits = limits
+        self.predicted = 0
+        self.has_new_line = False
+        self.stop_type: Literal["eos", "word", "limit"] | None = None if limits.tokens else "limit"
+        self._sampler, self._tokenizer = sampler, tokenizer
+        self._text = TextStream(limits.stops)
+        self._deadline = 0.0
+        self._indent: int | None = None  # of the current line, while it is blank so far
+
+    @property
+    def stopping_word(self) -> str:
+        return self._text.stopping_word or "" if self.stop_type == "word" else ""
+
+    def advance(self, logits: NDArray[np.float32]) -> Piece:
+        draw = self._sampler.sample(logits)
+        if not self.predicted:
+            self._deadline = time.monotonic() + self.limits.milliseconds / 1000
+        self.predicted += 1
+        is_end = draw.token in self._tokenizer.end_tokens
+        text = self._text.push(b"" if is_end else self._tokenizer.piece(draw.token, special=False))
+        is_late = "\n" in text and self.limits.milliseconds > 0 and time.monotonic() > self._deadline
+        if is_end or is_late or self.predicted == self.limits.tokens:
+            self.stop_type = "eos" if is_end else "limit"
+            text += self._text.flush()
+        if self._text.stopping_word is not None:
+            self.stop_type = "word"
+        if self.limits.indent > 0 and (outdent := self._find_outdent(text)) is not None:
+            self.stop_type, text = "limit", text[:outdent]
+        self.has_new_line |= "\n" in text
+        return Piece(draw, text)
+
+    def _find_outdent(self, text: str) -> int | None:
+        for offset, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self.limits.indent:
+                return offset
+            else:
+                self._indent = 0 if character == "\n" else None
+        return None

@@ -1,0 +1,123 @@
+"""The one update loop. Only it changes slots and pages, so nothing here needs a lock."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from llamasrv.cache.sequence import Sequence
+from llamasrv.cache.store import Cache
+from llamasrv.cache.window import Window
+from llamasrv.engine.queue import TaskQueue
+from llamasrv.engine.scheduler import schedule
+from llamasrv.engine.slot import Slot
+from llamasrv.engine.step import Share, as_api_error, run_step
+from llamasrv.engine.task import Failed, Task
+from llamasrv.errors import ApiError
+from llamasrv_kernels.backend import Backend, Batch, Capacity
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    capacity: Capacity
+    slots: int
+    idle_pages: int
+    waiting_tasks: int
+
+
+class Engine:
+    def __init__(self, backend: Backend, limits: EngineLimits) -> None:
+        self.backend, self.capacity = backend, limits.capacity
+        self.queue = TaskQueue(limits.waiting_tasks)
+        self.cache = Cache(limits.capacity.pages, limits.idle_pages)
+        self.slots: list[Slot | None] = [None] * limits.slots
+        self.last_used: list[Slot | None] = [None] * limits.slots
+
+    @property
+    def busy(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot]
+
+    async def run(self) -> None:
+        thread = ThreadPoolExecutor(1, "step")
+        try:
+            while True:
+                self.admit()
+                if not self.busy:
+                    await self.queue.arrival()
+                    continue
+                try:
+                    batch, shares = self.plan()
+                    await asyncio.get_running_loop().run_in_executor(thread, run_step, self.backend, batch, shares)
+                    self.publish(shares)
+                except Exception as error:
+                    self.fail_batch(as_api_error(error))
+        finally:
+            thread.shutdown(wait=False)
+
+    def admit(self) -> None:
+        """Free the slots whose clients left, and fill the free ones with tasks whose worst case fits the cache."""
+        for slot in self.busy:
+            if slot.task.abandoned:
+                self._release(slot)
+        for task in self.queue.waiting[:] if None in self.slots else ():
+            if (slot_id := self._slot_for(task)) is None:
+                continue
+            window = Window.keeping(self.capacity.window, task.n_keep)
+            pages = window.most_pages(task.longest, self.capacity.rows)
+            if pages + sum(slot.reserved_pages for slot in self.busy) > self.capacity.pages:
+                break  # smaller tasks behind it must not starve it
+            self.queue.waiting.remove(task)
+            self.slots[slot_id] = self.last_used[slot_id] = Slot(slot_id, task, Sequence(task.prompt, window), pages)
+
+    def plan(self) -> tuple[Batch, list[Share]]:
+        batch = Batch()
+        for slot in sorted(self.busy, key=lambda slot: slot.task.id):
+            if not slot.is_started:
+                task = slot.task
+                reused = self.cache.start(slot.sequence, batch, reuse=task.cache_prompt, shortest_run=task.cache_reuse)
+                if reused is not None:
+                    slot.start(reused)
+        started = [slot for slot in self.busy if slot.is_started]
+        streaming = any(slot.is_generating for slot in started)
+        counts = schedule([slot.sequence.owed for slot in started], self.capacity.rows, streaming=streaming)
+        shares = [Share(slot, count) for slot, count in zip(started, counts, strict=True)]
+        for share in shares:
+            self.cache.extend(share.slot.sequence, batch, share.count)
+            share.ask(batch)
+        return batch, shares
+
+    def publish(self, shares: list[Share]) -> None:
+        self.cache.settle()
+        for share in shares:
+            if not share.error:
+                share.slot.advance(share.count, share.piece)
+            if share.error or share.slot.is_done:
+                self._release(share.slot, share.error)
+
+    def fail_batch(self, error: ApiError) -> None:
+        """End the tasks in a slot. Their pages may be half written, so none is kept."""
+        self.cache.settle()
+        for slot in [slot for slot in self.busy if slot.is_started] or self.busy:
+            self._release(slot, error)
+
+    def fail_all(self, error: ApiError) -> None:
+        """End every task, once the loop has stopped."""
+        for slot in self.busy:
+            self._release(slot, error)
+        for task in self.queue.waiting:
+            task.events.put_nowait(Failed(task, error))
+        self.queue.waiting.clear()
+
+    def _slot_for(self, task: Task) -> int | None:
+        if task.slot is not None:
+            wanted = task.slot % len(self.slots)
+            if self.slots[wanted] is None:
+                return wanted
+            if task.waits_for_slot:
+                return None
+        return self.slots.index(None) if None in self.slots else None
+
+    def _release(self, slot: Slot, error: ApiError | None = None) -> None:
+        self.slots[slot.id] = None
+        slot.release(error)
+        if slot.sequence in self.cache.running:
+            self.cache.finish(slot.sequence, keep=error is None)

@@ -1,0 +1,89 @@
+"""A running task: its sequence, its clock, and the events and log lines of its life."""
+
+import time
+
+from llamasrv.cache.sequence import Sequence
+from llamasrv.engine.generation import Generation, Piece
+from llamasrv.engine.task import Failed, Finished, Progress, Tally, Task, Token
+from llamasrv.errors import ApiError
+from llamasrv.logs import log
+
+
+class Slot:
+    def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int) -> None:
+        self.id, self.task, self.sequence, self.reserved_pages = slot_id, task, sequence, reserved_pages
+        self.generation = task.job if isinstance(task.job, Generation) else None
+        self.is_started = False
+        """False while it waits for another slot to evaluate their common prefix."""
+        self._reused = self._evaluated = self._prompt_in_window = 0
+        self._has_logged_shift = False
+        self._began = time.monotonic()
+        self._prompt_ended: float | None = None
+        self._log = log.bind(slot_id=slot_id, task_id=task.id)
+        self._log.info("slot is processing task", **task.client)
+
+    @property
+    def is_generating(self) -> bool:
+        return self._prompt_ended is not None
+
+    @property
+    def is_done(self) -> bool:
+        return not self.sequence.owed
+
+    def start(self, reused: int) -> None:
+        self.is_started, self._reused = True, reused
+        self._prompt_in_window = self.sequence.visible(self.sequence.prompt_length)
+        self._log.info("kv cache rm [p0, end)", p0=reused)
+        self.task.events.put_nowait(Progress(self._tally()))
+
+    def wants_logits(self, count: int) -> bool:
+        reaches_end = self.sequence.n_past + count == len(self.sequence.tokens)
+        return reaches_end and self.generation is not None and self.generation.stop_type is None
+
+    def advance(self, count: int, piece: Piece | None) -> None:
+        """`count` more tokens are in the cache, and the last of them may have given `piece`."""
+        sequence, window = self.sequence, self.sequence.window
+        sequence.advance(count)
+        if sequence.has_slid and not self._has_logged_shift:
+            self._has_logged_shift = True
+            hidden = len(sequence.tokens) - sequence.visible(len(sequence.tokens))
+            self._log.info("slot context shift", n_keep=window.keep, n_discard=hidden, n_ctx=window.size)
+        if not self.is_generating:
+            self._evaluated += count
+            if sequence.n_past == sequence.prompt_length:
+                self._prompt_ended = time.monotonic()
+            self.task.events.put_nowait(Progress(self._tally()))
+        if piece and self.generation:
+            self.task.events.put_nowait(Token(self._tally(), piece))
+            if self.generation.stop_type is None:
+                sequence.tokens.append(piece.draw.token)
+
+    def release(self, error: ApiError | None) -> None:
+        tally, sequence = self._tally(), self.sequence
+        if error:
+            self._log.error("task failed", error=error.message)
+        elif self.is_done:
+            stop_type = self.generation.stop_type if self.generation else "limit"
+            queue_ms = round(1000 * (self._began - self.task.queued_at), 3)
+            self._log.info("timings", stop_type=stop_type, queue_ms=queue_ms, **tally.timings)
+        counts = {"n_past": sequence.n_past, "n_cache_tokens": tally.cached, "truncated": tally.truncated}
+        self._log.info("slot released", n_ctx=sequence.window.size, **counts)
+        if not self.task.abandoned:
+            self.task.events.put_nowait(Failed(self.task, error) if error else Finished(tally))
+
+    def _tally(self) -> Tally:
+        sequence, now = self.sequence, time.monotonic()
+        prompt_ended = self._prompt_ended or now
+        return Tally(
+            self.task,
+            self.id,
+            reused=self._reused,
+            evaluated=self._evaluated,
+            prompt_position=min(sequence.n_past, sequence.prompt_length),
+            prompt_in_window=self._prompt_in_window,
+            cached=sequence.visible(sequence.n_past),
+            truncated=sequence.has_slid,
+            predicted=self.generation.predicted if self.generation else 0,
+            prompt_ms=round(1000 * (prompt_ended - self._began), 3),
+            predicted_ms=round(1000 * (now - prompt_ended), 3),
+        )

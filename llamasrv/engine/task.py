@@ -1,0 +1,98 @@
+"""A unit of work for the engine, and the events that tell its owner how it goes."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.engine.embedding import Embedding
+from llamasrv.engine.generation import Generation, Piece
+from llamasrv.errors import ApiError
+
+
+@dataclass(eq=False)
+class Task:
+    prompt: NDArray[np.int32]
+    job: Generation | Embedding
+    index: int = 0
+    """Its place among the tasks of its request."""
+    n_keep: int = 0
+    cache_prompt: bool = True
+    cache_reuse: int = 0
+    slot: int | None = None
+    waits_for_slot: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Its effective settings, for reports."""
+    client: dict[str, Any] = field(default_factory=dict)
+    """Log fields that join it to its request."""
+    events: "asyncio.Queue[Event]" = field(default_factory=asyncio.Queue)
+    id: int = -1
+    queued_at: float = 0.0
+    abandoned: bool = False
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it can evaluate. The last one sampled never is."""
+        return len(self.prompt) + (max(0, self.job.limits.tokens - 1) if isinstance(self.job, Generation) else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """A task's counts and times so far."""
+
+    task: Task
+    slot_id: int
+    reused: int
+    evaluated: int
+    prompt_position: int
+    prompt_in_window: int
+    cached: int
+    truncated: bool
+    predicted: int
+    prompt_ms: float
+    predicted_ms: float
+
+    @property
+    def timings(self) -> dict[str, float]:
+        return {
+            "cache_n": self.reused,
+            **_rates("prompt", self.evaluated, self.prompt_ms),
+            **_rates("predicted", self.predicted, self.predicted_ms),
+        }
+
+
+def _rates(name: str, count: int, ms: float) -> dict[str, float]:
+    return {
+        f"{name}_n": count,
+        f"{name}_ms": ms,
+        f"{name}_per_token_ms": ms / count if count else 0.0,
+        f"{name}_per_second": 1000 * count / ms if ms else 0.0,
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    tally: Tally
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    tally: Tally
+    piece: Piece
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    tally: Tally
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    task: Task
+    error: ApiError
+
+
+Event = Progress | Token | Finished | Failed
+"""A task that is not abandoned ends with exactly one `Finished` or `Failed`."""

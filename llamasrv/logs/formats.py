@@ -1,0 +1,55 @@
+"""One event as a line of JSON, or as the original server's plain text."""
+
+import json
+import time
+from typing import Any
+
+import orjson
+from structlog.typing import EventDict
+
+_LEVELS = {"debug": "VERBOSE", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
+_TEXT = {
+    "slot is processing task": "slot {slot_id} is processing [task id: {task_id}]",
+    "kv cache rm [p0, end)": "slot {slot_id} : kv cache rm - [{p0}, end)",
+    "slot context shift": "slot {slot_id}: context shift - n_keep = {n_keep}, n_discard = {n_discard}, n_ctx = {n_ctx}",
+    "slot released": "slot {slot_id} released ({n_cache_tokens} tokens in cache)",
+    "timings": (
+        "print_timings: prompt eval time = {prompt_ms:10.2f} ms / {prompt_n:5} tokens "
+        "({prompt_per_token_ms:8.2f} ms per token, {prompt_per_second:8.2f} tokens per second)\n"
+        "print_timings:        eval time = {predicted_ms:10.2f} ms / {predicted_n:5} runs   "
+        "({predicted_per_token_ms:8.2f} ms per token, {predicted_per_second:8.2f} tokens per second)\n"
+        "print_timings:       total time = {total_ms:10.2f} ms"
+    ),
+}
+
+
+def _valid(value: Any) -> Any:
+    """File names and URLs can hold bytes that are not UTF-8."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    return {_valid(key): _valid(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _common(level: str, event: EventDict) -> dict[str, Any]:
+    function, line = event.pop("func_name"), event.pop("lineno")
+    return {
+        "timestamp": int(time.time()),
+        "level": _LEVELS[level],
+        "function": event.pop("function", function),
+        "line": line,
+        "message": event.pop("event"),
+    }
+
+
+def as_json(_: object, level: str, event: EventDict) -> bytes:
+    return orjson.dumps(_valid(_common(level, event) | dict(event)), option=orjson.OPT_APPEND_NEWLINE)
+
+
+def as_text(_: object, level: str, event: EventDict) -> bytes:
+    common = _common(level, event)
+    if template := _TEXT.get(common["message"]):
+        line = template.format(**event, total_ms=event.get("prompt_ms", 0) + event.get("predicted_ms", 0))
+    else:
+        fields = "".join(f" {key}={json.dumps(value)}" for key, value in event.items())
+        line = f"{common['level']} [{common['function']}] {common['message']}{' |' if fields else ''}{fields}"
+    return f"{line}\n".encode()

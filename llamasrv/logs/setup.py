@@ -1,0 +1,56 @@
+"""Sends everything that the process has to say, the libraries' warnings too, through one formatter."""
+
+import logging
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import BinaryIO
+
+import structlog
+from structlog.processors import CallsiteParameter, CallsiteParameterAdder, format_exc_info
+
+from llamasrv.logs import log
+from llamasrv.logs.formats import as_json, as_text
+from llamasrv.logs.writer import LineWriter
+
+
+class _LibraryHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        fields = {"logger": record.name, "detail": record.getMessage()}
+        if error and type(error).__module__ == "aiohttp.http_exceptions":
+            # The client's fault. The error's text quotes the request, and so perhaps a key.
+            log.warning("malformed HTTP request", error=type(error).__name__)
+        elif record.levelno >= logging.ERROR:
+            log.error("library error", **fields, exc_info=error)
+        else:
+            log.warning("library warning", **fields)
+
+
+def _log_uncaught(error: BaseException | None) -> None:
+    log.error("uncaught exception", exception="".join(traceback.format_exception(error)))
+
+
+def start_logging(*, text: bool, verbose: bool, file: Path | None) -> LineWriter:
+    streams: list[BinaryIO] = [open(sys.stdout.fileno(), "wb", closefd=False)]  # noqa: SIM115
+    if file:
+        streams.append(file.open("ab"))
+    writer = LineWriter(streams, lambda count: log.warning("log lines dropped", n_dropped=count))
+    structlog.configure(
+        processors=[
+            CallsiteParameterAdder([CallsiteParameter.FUNC_NAME, CallsiteParameter.LINENO]),
+            format_exc_info,
+            as_text if text else as_json,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG if verbose else logging.INFO),
+        logger_factory=lambda *_: writer,
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    sys.stdout = sys.stderr  # a stray print must not break a line of JSON
+    sys.excepthook = lambda _, error, __: _log_uncaught(error)
+    threading.excepthook = lambda failure: _log_uncaught(failure.exc_value)
+    sys.unraisablehook = lambda failure: _log_uncaught(failure.exc_value)
+    return writer
