@@ -74,6 +74,10 @@ class Tokenizer:
         batches = (tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH))
         return b"".join(b"".join(map(self.pieces.__getitem__, batch)) for batch in batches).decode(errors="replace")
 
+    def role(self, name: str) -> int | None:
+        """The token with a role such as "fim_pre", if the model has one."""
+        return self._vocabulary.role(name)
+
     def _added(self, role: str, token: int | None, default: bool) -> list[int]:
         if not self._vocabulary.value(f"add_{role}_token", bool, default):
             return []

@@ -1,0 +1,3 @@
+from llamasrv.cli import main
+
+main()

@@ -1,0 +1,96 @@
+"""The process's life: listen, load, serve, drain."""
+
+import asyncio
+import ctypes
+import gc
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from llamasrv.build import BUILD, commit
+from llamasrv.config import Config
+from llamasrv.engine.loading import LoadedModel, load_model
+from llamasrv.errors import ApiError, ModelError, UnavailableError
+from llamasrv.http.app import listen
+from llamasrv.http.service import Service
+from llamasrv.hub.fetch import fetch_model
+from llamasrv.logs import log
+from llamasrv.sampling.sampler import Sampler
+from llamasrv.sampling.settings import SamplingSettings
+from llamasrv_kernels.cpu.simd import AVX2
+
+_GIL_TURN_SECONDS = 0.0005  # a step takes the GIL many times, and must not wait long behind a thread that parses
+_LAST_WORDS_SECONDS = 1
+_MCL_CURRENT, _MCL_ONFAULT = 1, 4
+
+
+def serve(config: Config) -> int:
+    """The exit status."""
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
+    return asyncio.new_event_loop().run_until_complete(_serve(config))  # `asyncio.run` would wait for busy threads
+
+
+async def _serve(config: Config) -> int:
+    _log_start(config)
+    service, signalled = Service(config), _watch_signals()
+    try:
+        port = await listen(service)
+    except (OSError, UnicodeError) as error:
+        log.error("unable to listen", hostname=config.host, port=config.port, error=str(error))
+        return 1
+    loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), _load, config)
+    await _either(loading, signalled)
+    if signalled.done():
+        return 0
+    try:
+        service.model = model = loading.result()
+    except (ModelError, ApiError, OSError, MemoryError) as error:
+        log.error("unable to load model", model=str(config.model or config.hf_repo), error=str(error) or repr(error))
+        return 1
+    updating = asyncio.create_task(model.engine.run())
+    log.info("HTTP server listening", function="main", hostname=config.host, port=port)
+    await _either(updating, signalled)
+    if crashed := updating.done():
+        log.error("update loop stopped", exc_info=updating.exception())
+    log.info("shutting down")
+    service.is_draining = True
+    await service.wait_until_idle(0 if crashed else config.drain_timeout)
+    updating.cancel()
+    model.engine.fail_all(UnavailableError("the server shut down before this task ended"))
+    await service.wait_until_idle(_LAST_WORDS_SECONDS)
+    return int(crashed)
+
+
+async def _either(*futures: "asyncio.Future[Any]") -> None:
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _log_start(config: Config) -> None:
+    log.info("build info", function="main", build=BUILD, commit=commit())
+    threads = {"n_threads": config.threads, "n_threads_batch": config.threads, "total_threads": os.cpu_count() or 1}
+    log.info(
+        "system info", function="main", **threads, system_info=f"AVX2 = {AVX2:d} | FMA = {AVX2:d} | F16C = {AVX2:d} |"
+    )
+    for flag in config.ignored_flags:
+        log.warning("flag has no effect", flag=flag)
+
+
+def _watch_signals() -> "asyncio.Future[None]":
+    """Done at the first signal. A second ends the process."""
+    loop = asyncio.get_running_loop()
+    first: asyncio.Future[None] = loop.create_future()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda n: os._exit(128 + n) if first.done() else first.set_result(None), number)
+    return first
+
+
+def _load(config: Config) -> LoadedModel:
+    path = config.model or fetch_model(config.hf_repo or "", config.hf_file)
+    model = load_model(path, config)
+    Sampler(SamplingSettings.model_validate(config.request_defaults), model.tokenizer, [], 1)  # checks --logit-bias
+    if config.mlock and ctypes.CDLL(None, use_errno=True).mlockall(_MCL_CURRENT | _MCL_ONFAULT):
+        log.warning("unable to lock memory", error=f"{os.strerror(ctypes.get_errno())}: raise ulimit -l")
+    gc.freeze()  # the compiler leaves millions of objects, and a full collection over them would stall every stream
+    return model

@@ -1,0 +1,92 @@
+"""Readers of flags' values. Each raises `ArgumentTypeError` with what was wrong."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from llamasrv.config import SystemPrompt
+from llamasrv.fields import describe
+
+
+def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"\s*[+-]?[0-9]{1,30}\s*", text) or not least <= int(text) <= most:
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+def magnitude(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
+    return value
+
+
+def switch(text: str) -> bool:
+    """The value of a variable that stands for a flag without one."""
+    if text.lower() not in ("1", "true", "on", "enabled", "0", "false", "off", "disabled"):
+        raise ArgumentTypeError(f"{text!r} is neither 1 nor 0")
+    return text.lower() in ("1", "true", "on", "enabled")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text not in choices:
+            raise ArgumentTypeError(f"{text!r} is not supported, only {', '.join(choices)}")
+        return text
+
+    return read
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def folder(text: str) -> Path:
+    if not path(text).is_dir():
+        raise ArgumentTypeError(f"{text!r} is not a folder")
+    return path(text)
+
+
+def appendable_file(text: str) -> Path:
+    path(text).open("ab").close()
+    return path(text)
+
+
+def url_prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w./~-]*", text, re.ASCII):
+        raise ArgumentTypeError(f"{text!r} is not a plain URL path")
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def keys(text: str) -> list[str]:
+    return _some_keys(text.split(","))
+
+
+def keys_in_file(text: str) -> list[str]:
+    lines = path(text).read_text("utf-8-sig").splitlines()
+    return _some_keys([line for line in lines if not line.startswith("#")])
+
+
+def _some_keys(entries: list[str]) -> list[str]:
+    if found := [entry.strip() for entry in entries if entry.strip()]:
+        return found
+    raise ArgumentTypeError("no key is given, which would leave the server open")
+
+
+def system_prompt_in_file(text: str) -> SystemPrompt:
+    try:
+        return SystemPrompt.model_validate_json(path(text).read_text("utf-8-sig"))
+    except ValidationError as error:
+        raise ArgumentTypeError(f'{text} must hold JSON such as {{"prompt": "..."}}: {describe(error)}') from None
+
+
+def logit_bias(text: str) -> list[tuple[int, float | bool]]:
+    if not (parts := re.fullmatch(r"([0-9]+)([+-].+)", text)):
+        raise ArgumentTypeError(f"{text!r} is not a token id and a signed bias, such as 15043+1 or 15043-inf")
+    return [(int(parts[1]), False if float(parts[2]) == -math.inf else float(parts[2]))]

@@ -1,0 +1,52 @@
+"""Who is let in, and when: API keys, CORS, and the 503 of a server that is loading or draining."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+
+from llamasrv.errors import AuthenticationError, UnavailableError
+from llamasrv.http import static, status
+from llamasrv.http.service import SERVICE
+
+_PUBLIC = (status.health, static.static_file)
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them does not give away a key's."""
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def _has_key(request: web.Request, keys: Sequence[str]) -> bool:
+    scheme, _, credentials = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    offered = [credentials.strip() if scheme.lower() == "bearer" else scheme, request.headers.get("x-api-key", "")]
+    return sum(hmac.compare_digest(_digest(offer), _digest(key)) for offer in offered for key in keys) > 0
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    service = request.app[SERVICE]
+    if request.method == hdrs.METH_OPTIONS:  # a browser sends no key with a preflight
+        return web.Response()
+    keys = service.config.api_keys
+    if keys and request.match_info.handler not in _PUBLIC and not _has_key(request, keys):
+        raise AuthenticationError("Invalid API Key")
+    if service.is_draining or service.model is None:
+        raise UnavailableError("the server is shutting down" if service.is_draining else "Loading model")
+    return await handler(request)
+
+
+async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    def echoed(name: str, default: str) -> str:
+        value = request.headers.get(name, "")
+        return value if value and value.isascii() and value.isprintable() else default
+
+    response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = echoed(hdrs.ORIGIN, "*")
+    response.headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
+    response.headers[hdrs.VARY] = hdrs.ORIGIN
+    if request.method == hdrs.METH_OPTIONS:
+        asked = echoed(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "*")
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = f"Authorization, Content-Type, {asked}"
+        response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST, OPTIONS"

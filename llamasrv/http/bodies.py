@@ -1,0 +1,53 @@
+"""Reads a request's body, and does the work that grows with it off the event loop."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from pydantic import ValidationError
+
+from llamasrv.errors import InvalidRequestError, TooLargeError, TooSlowError
+from llamasrv.fields import describe
+from llamasrv.http.service import SERVICE
+
+T = TypeVar("T")
+_LARGE_BYTES = 1 << 16
+
+
+async def process_body(request: web.Request, process: Callable[[dict[str, Any]], T]) -> T:
+    """`process` gets the body's JSON object, in a thread. A `ValidationError` from it is the client's."""
+    service = request.app[SERVICE]
+    too_large = TooLargeError(f"the body is larger than the limit of {service.config.max_body} MiB (--max-body)")
+    if (request.content_length or 0) > request.client_max_size:
+        raise too_large
+    try:
+        async with asyncio.timeout(service.config.timeout):
+            body = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except TimeoutError:
+        raise TooSlowError(f"the body did not arrive within {service.config.timeout} s (--timeout)") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise InvalidRequestError("the body does not match its Content-Encoding or Transfer-Encoding") from None
+    threads = service.large_bodies if len(body) > _LARGE_BYTES else None
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: process(_parse(body)))
+    except ValidationError as error:
+        raise InvalidRequestError(describe(error)) from None
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(body.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"the body is not UTF-8, at byte {error.start}") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidRequestError("the body's JSON is nested too deeply") from None
+    if not isinstance(parsed, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return parsed

@@ -1,0 +1,71 @@
+"""The fields of completion requests, beyond those of sampling."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from llamasrv.config import SystemPrompt
+from llamasrv.errors import NotSupportedError
+from llamasrv.fields import Boolean, Fields, Integer, Number, Text
+from llamasrv.http.prompts import Prompts
+from llamasrv.sampling.settings import SamplingSettings
+
+MOST_STOPS = 1 << 16
+_Bounded = Annotated[Integer, Field(lt=2**63)]
+_Stops = Annotated[list[Text], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)]
+
+
+class CompletionSettings(SamplingSettings):
+    n_predict: _Bounded = Field(-1, ge=-2, validation_alias=AliasChoices("n_predict", "max_tokens"))
+    n_cmpl: _Bounded = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
+    stream: Boolean = False
+    stop: _Stops = Field([], max_length=MOST_STOPS, fail_fast=True)
+    n_indent: _Bounded = Field(0, ge=-1)
+    t_max_predict_ms: Number = -1
+    t_max_prompt_ms: Number = -1
+    """Accepted, as by llama.cpp, and never cuts a prefill."""
+
+    cache_prompt: Boolean = True
+    n_cache_reuse: _Bounded = Field(0, ge=0)
+    n_keep: _Bounded = Field(0, ge=-1)
+    id_slot: _Bounded = Field(-1, ge=-1)
+    slot_id: _Bounded = Field(-1, ge=-1)
+    system_prompt: Annotated[SystemPrompt | None, BeforeValidator(lambda x: {"prompt": x} if type(x) is str else x)] = (
+        None
+    )
+
+    return_tokens: Boolean = False
+    return_progress: Boolean = False
+    timings_per_token: Boolean = False
+    response_fields: list[Text] = Field([], max_length=1024, fail_fast=True)
+
+    _ABSENT_FEATURES: ClassVar = {
+        "grammar": "grammars",
+        "json_schema": "JSON schemas",
+        "lora": "LoRA adapters",
+        "image_data": "images",
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_absent_features(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for name, feature in cls._ABSENT_FEATURES.items():
+            if data.get(name) not in (None, "", []):
+                raise NotSupportedError(f"{name}: {feature} are not supported")
+        return data
+
+
+class CompletionRequest(CompletionSettings):
+    prompt: Prompts
+
+
+class ExtraChunk(Fields):
+    filename: Text = "tmp"
+    text: Text
+
+
+class InfillRequest(CompletionSettings):
+    input_prefix: Text
+    input_suffix: Text
+    prompt: Text = ""
+    input_extra: list[ExtraChunk] = Field([], max_length=1 << 16, fail_fast=True)

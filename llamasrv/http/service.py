@@ -1,0 +1,57 @@
+"""What every route shares: the settings, the model once it is loaded, and the state of the server."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from llamasrv.config import Config
+from llamasrv.engine.loading import LoadedModel
+from llamasrv.engine.task import Event, Task
+
+_POLL_SECONDS = 0.01
+
+
+class Service:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.model: LoadedModel | None = None
+        self.system_prompt = config.system_prompt
+        self.is_draining = False
+        self.open_requests = 0
+        self.large_bodies = ThreadPoolExecutor(1, "large-body")
+        """They take turns, which bounds their memory and leaves the other threads to small ones."""
+
+    @property
+    def loaded(self) -> LoadedModel:
+        assert self.model is not None, "no route is reached while the model loads"
+        return self.model
+
+    @property
+    def model_name(self) -> str:
+        return (self.config.alias or self.loaded.path.name).encode(errors="replace").decode()
+
+    @contextmanager
+    def running(self, request: web.Request, tasks: Sequence[Task]) -> Iterator["asyncio.Queue[Event]"]:
+        """Queue `tasks` and give their events. Any that have not ended on the way out are abandoned."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        for task in tasks:
+            task.events, task.client = events, request[CLIENT]
+        queue = self.loaded.engine.queue
+        queue.put(tasks)
+        try:
+            yield events
+        finally:
+            queue.abandon(tasks)
+
+    async def wait_until_idle(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.open_requests and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+SERVICE = web.AppKey("service", Service)
+CLIENT = web.RequestKey("client", dict[str, object])

@@ -1,0 +1,100 @@
+"""Routes that describe the server: /health, /props, /model.json and /slots. And those that it lacks."""
+
+from typing import Any
+
+from aiohttp import web
+
+from llamasrv.build import BUILD, commit
+from llamasrv.engine.slot import Slot
+from llamasrv.errors import NotSupportedError, UnavailableError
+from llamasrv.http.bodies import process_body
+from llamasrv.http.responses import json_response
+from llamasrv.http.schemas import CompletionSettings
+from llamasrv.http.service import SERVICE, Service
+from llamasrv.http.tasks import reported_settings, with_defaults
+
+routes = web.RouteTableDef()
+_ABSENT_ROUTES = (
+    *("/v1/models", "/models", "/v1/completions", "/v1/embeddings", "/v1/chat/completions", "/chat/completions"),
+    *("/v1/messages", "/v1/messages/count_tokens", "/apply-template", "/lora-adapters", "/metrics", "/slots/{id}"),
+)
+
+
+@routes.get("/health")
+@routes.get("/v1/health")
+async def health(request: web.Request) -> web.Response:
+    return json_response({"status": "ok"})
+
+
+def _default_settings(service: Service) -> dict[str, Any]:
+    return reported_settings(service, with_defaults(service, CompletionSettings, {}))
+
+
+@routes.get("/model.json")
+async def model_json(request: web.Request) -> web.Response:
+    return json_response(_default_settings(request.app[SERVICE]))
+
+
+@routes.get("/props")
+async def props(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    model, settings = service.loaded, _default_settings(service)
+    ends = {"bos_token": model.tokenizer.bos, "eos_token": model.tokenizer.eos}
+    texts = {"model_path": model.path, "chat_template": model.metadata.get("tokenizer.chat_template", "")}
+    return json_response(
+        {
+            "default_generation_settings": {"params": settings, "n_ctx": settings["n_ctx"]},
+            "total_slots": len(model.engine.slots),
+            "model_alias": service.model_name,
+            **{name: str(text).encode(errors="replace").decode() for name, text in texts.items()},
+            **{name: "" if token is None else model.tokenizer.decode([token]) for name, token in ends.items()},
+            "modalities": {"vision": False, "audio": False},
+            "endpoint_slots": service.config.slots,
+            "endpoint_props": service.config.props,
+            "build_info": f"b{BUILD}-{commit()}",
+            "user_name": service.system_prompt.anti_prompt,
+            "assistant_name": service.system_prompt.assistant_name,
+        }
+    )
+
+
+@routes.post("/props")
+async def set_props(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    if not service.config.props:
+        raise NotSupportedError("This server does not support changing global properties. Start it with `--props`")
+    fields = await process_body(request, CompletionSettings.model_validate)
+    service.system_prompt = fields.system_prompt or service.system_prompt
+    return json_response({"success": True})
+
+
+def _describe(slot: Slot | None, is_busy: bool) -> dict[str, Any]:
+    generation = slot.generation if slot else None
+    next_token = {
+        "has_next_token": is_busy and generation is not None,
+        "has_new_line": generation.has_new_line if generation else False,
+        "n_remain": generation.limits.tokens - generation.predicted if generation else 0,
+        "n_decoded": generation.predicted if generation else 0,
+    }
+    task = {"id_task": slot.task.id, "params": slot.task.settings} if slot else {"id_task": -1, "params": {}}
+    return {"is_processing": is_busy, **task, "next_token": [next_token]}
+
+
+@routes.get("/slots")
+async def slots(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    engine = service.loaded.engine
+    if not service.config.slots:
+        raise NotSupportedError("This server does not support slots endpoint. Start it with `--slots`")
+    if request.query.get("fail_on_no_slot") and None not in engine.slots:
+        raise UnavailableError("no slot available")
+    described = [_describe(last, now is not None) for last, now in zip(engine.last_used, engine.slots, strict=True)]
+    return json_response([{"id": i, "n_ctx": engine.capacity.window, **slot} for i, slot in enumerate(described)])
+
+
+async def absent(request: web.Request) -> web.Response:
+    raise NotSupportedError("this route is not supported: use /completion, /infill or /embedding")
+
+
+for _path in _ABSENT_ROUTES:
+    routes.route("*", _path)(absent)

@@ -1,0 +1,94 @@
+"""Turns a completion request and its tokenized prompts into tasks."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from llamasrv.engine.generation import Generation, Limits
+from llamasrv.engine.task import Task
+from llamasrv.errors import ContextExceededError, InvalidRequestError, TooLargeError
+from llamasrv.http.responses import to_json
+from llamasrv.http.schemas import CompletionSettings
+from llamasrv.http.service import Service
+from llamasrv.sampling.sampler import Sampler
+from llamasrv.sampling.settings import RANDOM_SEED
+
+Settings = TypeVar("Settings", bound=CompletionSettings)
+_UNTIL_FULL = -2
+_MOST_REPEATED_BYTES = 256 << 20  # every answer repeats its prompt and its settings
+
+
+def with_defaults(service: Service, schema: type[Settings], body: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in body.items() if value is not None}
+    return schema.model_validate(service.config.request_defaults | given)
+
+
+def token_limit(service: Service, settings: CompletionSettings) -> int:
+    """`n_predict` under the cap of `-n`. It is still negative if neither is a count."""
+    cap, asked = service.config.n_predict, settings.n_predict
+    return cap if asked == -1 or (cap >= 0 and not 0 <= asked <= cap) else asked
+
+
+def reported_settings(service: Service, settings: CompletionSettings) -> dict[str, Any]:
+    n_predict, window = token_limit(service, settings), service.loaded.engine.capacity.window
+    copied = ("stop", "n_keep", "n_indent", "t_max_predict_ms", "n_cache_reuse", "stream", "timings_per_token")
+    return {
+        **settings.reported(window),
+        **{name: getattr(settings, name) for name in copied},
+        "n_predict": n_predict,
+        "max_tokens": n_predict,
+        "n_ctx": window,
+        "model": service.model_name,
+        "n_discard": 0,
+        "grammar": "",
+        "lora": [],
+    }
+
+
+def check_count(service: Service, count: int, field: str) -> None:
+    if count > service.config.max_queue:
+        raise InvalidRequestError(f"{field}: {count} tasks can never fit the queue of {service.config.max_queue}")
+
+
+def check_length(prompt: list[int], field: str, most: int | None) -> None:
+    if not prompt:
+        raise InvalidRequestError(f"{field}: must hold at least one token")
+    if most is not None and len(prompt) > most:
+        message = f"request ({len(prompt)} tokens) exceeds the available context size ({most} tokens)"
+        raise ContextExceededError(message, n_prompt_tokens=len(prompt), n_ctx=most)
+
+
+def completion_tasks(
+    service: Service, settings: CompletionSettings, system: list[int], prompts: list[list[int]], *, slides: bool
+) -> list[Task]:
+    model, copies = service.loaded, settings.n_cmpl
+    window, reported = model.engine.capacity.window, reported_settings(service, settings)
+    check_count(service, copies * len(prompts), "n_cmpl")
+    shared_bytes, own_bytes = len(to_json(reported)) + 4 * len(system), 4 * sum(map(len, prompts))
+    if (copies * len(prompts) - 1) * shared_bytes + (copies - 1) * own_bytes > _MOST_REPEATED_BYTES:
+        raise TooLargeError(f"prompt, n_cmpl: the answers would repeat over {_MOST_REPEATED_BYTES >> 20} MiB of input")
+    tasks: list[Task] = []
+    for own in prompts:
+        prompt = system + own
+        check_length(prompt, "prompt", None if slides else window)
+        tokens, room = np.array(prompt, np.int32), max(1, window - len(prompt))
+        budget = {-1: model.trained_context, _UNTIL_FULL: room}.get(reported["n_predict"], reported["n_predict"])
+        limits = Limits(
+            budget if slides else min(budget, room), settings.stop, settings.n_indent, settings.t_max_predict_ms
+        )
+        for copy in range(copies):
+            seed = settings.seed if settings.seed == RANDOM_SEED else settings.seed + copy
+            sampler = Sampler(settings.model_copy(update={"seed": seed}), model.tokenizer, tokens, window)
+            task = Task(
+                tokens,
+                Generation(sampler, model.tokenizer, limits),
+                index=len(tasks),
+                n_keep=len(prompt) if settings.n_keep < 0 else settings.n_keep + len(system),
+                cache_prompt=settings.cache_prompt,
+                cache_reuse=settings.n_cache_reuse,
+                slot=next((slot for slot in (settings.id_slot, settings.slot_id) if slot >= 0), None),
+                waits_for_slot=settings.id_slot >= 0,
+                settings=reported,
+            )
+            tasks.append(task)
+    return tasks

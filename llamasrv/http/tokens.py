@@ -1,0 +1,59 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from aiohttp import web
+
+from llamasrv.fields import Boolean, Fields
+from llamasrv.http.bodies import process_body
+from llamasrv.http.prompts import Prompt, TokenIds, check_ids, encode
+from llamasrv.http.responses import json_response
+from llamasrv.http.service import SERVICE
+
+routes = web.RouteTableDef()
+
+
+class TokenizeRequest(Fields):
+    content: Prompt = []  # noqa: RUF012
+    add_special: Boolean = False
+    parse_special: Boolean = True
+    with_pieces: Boolean = False
+
+
+class DetokenizeRequest(Fields):
+    tokens: TokenIds = []  # noqa: RUF012
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+@routes.post("/tokenize")
+async def tokenize(request: web.Request) -> web.Response:
+    tokenizer = request.app[SERVICE].loaded.tokenizer
+
+    def answer(body: dict[str, Any]) -> web.Response:
+        fields = TokenizeRequest.model_validate(body)
+        tokens = encode(
+            fields.content, tokenizer, "content", add_special=fields.add_special, parse_special=fields.parse_special
+        )
+        if not fields.with_pieces:
+            return json_response({"tokens": tokens})
+        described = {token: {"id": token, "piece": _text_or_bytes(tokenizer.pieces[token])} for token in set(tokens)}
+        return json_response({"tokens": [described[token] for token in tokens]})
+
+    return await process_body(request, answer)
+
+
+@routes.post("/detokenize")
+async def detokenize(request: web.Request) -> web.Response:
+    tokenizer = request.app[SERVICE].loaded.tokenizer
+
+    def answer(body: dict[str, Any]) -> web.Response:
+        tokens = check_ids(DetokenizeRequest.model_validate(body).tokens, tokenizer, "tokens")
+        return json_response({"content": tokenizer.decode(tokens)})
+
+    return await process_body(request, answer)

@@ -1,0 +1,63 @@
+"""Builds a fill-in-the-middle prompt that fits its context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamasrv.errors import ContextExceededError, NotSupportedError
+from llamasrv.text.tokenizer import Tokenizer
+
+_MARKERS = 3
+
+
+@dataclass(frozen=True)
+class Infill:
+    prefix: str
+    suffix: str
+    prompt: str = ""
+    """The start of the cursor's line, which follows the prefix and is never dropped for it."""
+    extra: Sequence[tuple[str, str]] = ()
+    """Names and texts from other files, oldest first."""
+
+
+def infill_tokens(
+    tokenizer: Tokenizer, infill: Infill, *, context: int, batch_size: int, n_predict: int, suffix_first: bool
+) -> list[int]:
+    pre, suf, mid = (tokenizer.role(name) for name in ("fim_pre", "fim_suf", "fim_mid"))
+    if pre is None or suf is None or mid is None:
+        raise NotSupportedError("Infill is not supported by this model: it has no prefix, suffix and middle tokens")
+    bos = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
+    room = context - 1 - _MARKERS - len(bos)  # leaves one token to generate
+    if room < 0:
+        raise ContextExceededError(f"an infill's markers do not fit a context of {context} tokens", n_ctx=context)
+
+    def plain(text: str) -> list[int]:
+        return tokenizer.encode(text, parse_special=False)
+
+    batch = min(batch_size, context * 3 // 4)
+    prompt = _last(plain(infill.prompt), room)
+    prefix = _last(plain(infill.prefix), min(3 * (batch // 4), room - len(prompt)))
+    room -= len(prompt) + len(prefix)
+    suffix = plain(infill.suffix)[: max(0, min(batch // 4 - 2 - len(prompt), room))]
+    extra = _extra(tokenizer, infill.extra, min(context - batch - 2 * max(n_predict, 0), room - len(suffix)))
+    before, after = [pre, *prefix, *prompt], [suf, *suffix]
+    return [*extra, *bos, *(after + before if suffix_first else before + after), mid]
+
+
+def _extra(tokenizer: Tokenizer, chunks: Sequence[tuple[str, str]], most: int) -> list[int]:
+    """The newest `most` tokens of the other files. Older chunks are never tokenized."""
+    repository, separator = tokenizer.role("fim_rep"), tokenizer.role("fim_sep")
+
+    def line(marker: int | None, text: str) -> list[int]:
+        return [] if marker is None else [marker, *tokenizer.encode(f"{text}\n", parse_special=False)]
+
+    unnamed = tokenizer.encode("\n\n--- snippet ---\n\n", parse_special=False)
+    tokens = line(separator, "filename")
+    for name, text in reversed(chunks):
+        if len(tokens) >= most:
+            break
+        tokens[:0] = (line(separator, name) or unnamed) + tokenizer.encode(text, parse_special=False)
+    return _last(line(repository, "myproject") + tokens, most)
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[-count:] if count > 0 else []
