@@ -7,6 +7,8 @@ import numpy as np
 
 from llamasrv.cache.sequence import Sequence
 
+_COMPARED_AT_ONCE = 1 << 16  # so that two long histories that part early cost little
+
 
 class Run(NamedTuple):
     """`length` tokens of a cached sequence, from `start`, that come next in a prompt."""
@@ -16,8 +18,12 @@ class Run(NamedTuple):
 
 
 def common_length(a: "array[int]", b: "array[int]", most: int, a_start: int = 0, b_start: int = 0) -> int:
-    differs = np.frombuffer(a, np.int32)[a_start:][:most] != np.frombuffer(b, np.int32)[b_start:][:most]
-    return int(differs.argmax()) if differs.any() else most
+    left, right = np.frombuffer(a, np.int32)[a_start:][:most], np.frombuffer(b, np.int32)[b_start:][:most]
+    for start in range(0, most, _COMPARED_AT_ONCE):
+        differs = left[start:][:_COMPARED_AT_ONCE] != right[start:][:_COMPARED_AT_ONCE]
+        if differs.any():
+            return start + int(differs.argmax())
+    return most
 
 
 def reusable_length(source: Sequence, evaluated: int, new: Sequence, *, accept_moved: bool) -> int:
@@ -55,6 +61,7 @@ def covers(newer: Sequence, older: Sequence) -> bool:
     length = older.n_past
     if length > newer.n_past or newer.tokens[length - 1] != older.tokens[length - 1]:
         return False
-    as_good = newer.window == older.window if older.has_slid else newer.exact_until >= length
+    holds_tail = not older.has_slid or (newer.window == older.window and newer.first_tail <= older.first_tail)
+    as_exact = newer.exact_until >= min(length, older.exact_until)
     as_faithful = newer.moved_from >= min(length, older.moved_from)
-    return as_good and as_faithful and common_length(newer.tokens, older.tokens, length) == length
+    return holds_tail and as_exact and as_faithful and common_length(newer.tokens, older.tokens, length) == length

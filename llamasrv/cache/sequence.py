@@ -27,6 +27,8 @@ class Sequence:
         """Evaluated positions before this are held, and were computed with nothing hidden."""
         self.moved_from = sys.maxsize
         """Positions from here on were moved from another prompt, or saw some that were."""
+        self.awaited: tuple[Sequence, int] | None = None
+        """Before it starts: a running sequence, and the position up to which that one evaluates this prompt."""
 
     @property
     def owed(self) -> int:
@@ -55,14 +57,20 @@ class Sequence:
         if self.n_past == self.window.keep:
             self.n_past = self.first_tail
 
+    def pages_in_window(self) -> list[int]:
+        slid = self._slid_indices()
+        return [page for index, page in self.pages.items() if index not in slid]
+
     def drop_slid_pages(self) -> list[int]:
         """Give up the pages between the head and the window. They serve only later prompts that go back."""
-        head_pages, tail_page = pages_for(self.window.keep), self.tail_start(self.n_past - 1) // PAGE_TOKENS
-        dropped = [self.pages.pop(index) for index in list(self.pages) if head_pages <= index < tail_page]
-        if dropped:
-            self.first_tail = max(self.first_tail, tail_page * PAGE_TOKENS)
-            self.exact_until = min(self.exact_until, head_pages * PAGE_TOKENS)
-        return dropped
+        if slid := self._slid_indices():
+            self.first_tail = slid.stop * PAGE_TOKENS
+            self.exact_until = min(self.exact_until, pages_for(self.window.keep) * PAGE_TOKENS)
+        return [self.pages.pop(index) for index in slid]
+
+    def _slid_indices(self) -> range:
+        first = max(pages_for(self.window.keep), self.first_tail // PAGE_TOKENS)
+        return range(first, self.tail_start(self.n_past - 1) // PAGE_TOKENS)
 
     def places(self, start: int, count: int) -> list[int]:
         """Where in the pool some positions lie."""

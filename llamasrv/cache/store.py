@@ -1,5 +1,7 @@
 """The cache shared by all slots: running sequences, idle ones, and who gives up pages when they run short."""
 
+from itertools import chain
+
 from llamasrv.cache.pages import PagePool
 from llamasrv.cache.prefix import covers, later_runs, reusable_length
 from llamasrv.cache.sequence import Sequence
@@ -25,17 +27,14 @@ class Cache:
 
         None means that a running sequence is about to evaluate more of it: ask again after this batch.
         """
-        if reuse:
-            source, length = self._longest(new, shortest_run > 0, promised=False)
-            if self._longest(new, shortest_run > 0, promised=True)[1] > length:
-                return None
-            if source:
-                self._fork(source, new, length)
+        if reuse and not self._take_prefix(new, accept_moved=shortest_run > 0):
+            return None
         self.running.append(new)
-        if reuse and shortest_run and new.prompt_length <= new.window.size:
+        fits = new.prompt_length <= new.window.size
+        if reuse and shortest_run and fits:
             self._move_runs(new, batch, shortest_run)
         reused = new.n_past
-        if new.prompt_length - reused > new.window.size:
+        if not fits and reused <= new.window.keep:  # so a hit on the head alone never changes the answer
             new.cut()
         return reused
 
@@ -63,14 +62,28 @@ class Cache:
                 break
         while len(self.idle) > _MOST_IDLE or sum(len(entry.tokens) for entry in self.idle[:-1]) > _MOST_IDLE_TOKENS:
             self._evict(self.idle[0])
+
+    def trim(self) -> None:
+        """Bring the pages that no running window needs under their limit."""
         if self.pool.used > self._idle_pages:
-            in_use = len({page for running in self.running for page in running.pages.values()})
-            self._shrink_to(in_use + self._idle_pages, self.idle)
+            needed = {page for running in self.running for page in running.pages_in_window()}
+            self._shrink_to(len(needed) + self._idle_pages)
+
+    def _take_prefix(self, new: Sequence, *, accept_moved: bool) -> bool:
+        """False if `new` does better to wait."""
+        if new.awaited and new.awaited[0] in self.running and new.awaited[0].n_past < new.awaited[1]:
+            return False
+        source, length = self._longest(new, accept_moved, promised=False)
+        leader, promised = self._longest(new, accept_moved, promised=True)
+        new.awaited = (leader, promised) if leader and promised > length else None
+        if source and not new.awaited:
+            self._fork(source, new, length)
+        return not new.awaited
 
     def _longest(self, new: Sequence, accept_moved: bool, *, promised: bool) -> tuple[Sequence | None, int]:
         best, longest = None, 0
         for source in self.running if promised else [*self.running, *reversed(self.idle)]:
-            held = source.moved_from if source in self._moving else source.n_past
+            held = 0 if source in self._moving else source.n_past  # a page must not be shared before it is written
             evaluated = max(held, source.prompt_length) if promised else held
             if longest < min(evaluated, new.prompt_length) and source.tokens[longest] == new.tokens[longest]:
                 length = reusable_length(source, evaluated, new, accept_moved=accept_moved)
@@ -109,14 +122,14 @@ class Cache:
                 if self.pool.references[shared] == 1:
                     continue
                 self.pool.release(sequence.pages.pop(index))  # its content lasts until the batch's copies are made
-            self._shrink_to(self.pool.capacity - 1, [*self.idle, *self.running])
+            self._shrink_to(self.pool.capacity - 1)
             sequence.pages[index] = self.pool.allocate()
             if shared is not None:
                 batch.copies.append((shared, sequence.pages[index]))
 
-    def _shrink_to(self, pages: int, sliders: list[Sequence]) -> None:
+    def _shrink_to(self, pages: int) -> None:
         """Free slid-out pages first, so that one long task cannot push out the windows of the others."""
-        for sequence in sliders:
+        for sequence in chain(self.idle, self.running):
             if self.pool.used <= pages:
                 return
             if sequence.has_slid:

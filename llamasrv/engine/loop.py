@@ -1,7 +1,7 @@
 """The one update loop. Only it changes slots and pages, so nothing here needs a lock."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from llamasrv.cache.sequence import Sequence
@@ -27,7 +27,7 @@ class EngineLimits:
 class Engine:
     def __init__(self, backend: Backend, limits: EngineLimits) -> None:
         self.backend, self.capacity = backend, limits.capacity
-        self.queue = TaskQueue(limits.waiting_tasks)
+        self.queue = TaskQueue(limits.waiting_tasks, limits.slots)
         self.cache = Cache(limits.capacity.pages, limits.idle_pages)
         self.slots: list[Slot | None] = [None] * limits.slots
         self.last_used: list[Slot | None] = [None] * limits.slots
@@ -41,39 +41,40 @@ class Engine:
         try:
             while True:
                 self.admit()
-                if not self.busy:
-                    await self.queue.arrival()
-                    continue
-                try:
-                    batch, shares = self.plan()
-                    await asyncio.get_running_loop().run_in_executor(thread, run_step, self.backend, batch, shares)
-                    self.publish(shares)
-                except Exception as error:
-                    self.fail_batch(as_api_error(error))
+                await (self.step(thread) if self.busy else self.queue.arrival())
         finally:
             thread.shutdown(wait=False)
+
+    async def step(self, thread: Executor) -> None:
+        try:
+            batch, shares = self.plan()
+            await asyncio.get_running_loop().run_in_executor(thread, run_step, self.backend, batch, shares)
+            self.publish(shares)
+        except Exception as error:
+            self.fail_batch(as_api_error(error))
 
     def admit(self) -> None:
         """Free the slots whose clients left, and fill the free ones with tasks whose worst case fits the cache."""
         for slot in self.busy:
             if slot.task.abandoned:
                 self._release(slot)
-        for task in self.queue.waiting[:] if None in self.slots else ():
-            if (slot_id := self._slot_for(task)) is None:
-                continue
+        while task := self.queue.first_for([slot_id for slot_id, slot in enumerate(self.slots) if not slot]):
             window = Window.keeping(self.capacity.window, task.n_keep)
             pages = window.most_pages(task.longest, self.capacity.rows)
             if pages + sum(slot.reserved_pages for slot in self.busy) > self.capacity.pages:
                 break  # smaller tasks behind it must not starve it
-            self.queue.waiting.remove(task)
-            self.slots[slot_id] = self.last_used[slot_id] = Slot(slot_id, task, Sequence(task.prompt, window), pages)
+            self.queue.remove(task)
+            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window), pages)
+            self.slots[slot.id] = self.last_used[slot.id] = slot
+        if not self.busy:
+            self.cache.trim()
 
     def plan(self) -> tuple[Batch, list[Share]]:
         batch = Batch()
         for slot in sorted(self.busy, key=lambda slot: slot.task.id):
             if not slot.is_started:
                 task = slot.task
-                reused = self.cache.start(slot.sequence, batch, reuse=task.cache_prompt, shortest_run=task.cache_reuse)
+                reused = self.cache.start(slot.sequence, batch, reuse=task.reuses_cache, shortest_run=task.cache_reuse)
                 if reused is not None:
                     slot.start(reused)
         started = [slot for slot in self.busy if slot.is_started]
@@ -83,6 +84,7 @@ class Engine:
         for share in shares:
             self.cache.extend(share.slot.sequence, batch, share.count)
             share.ask(batch)
+        self.cache.trim()  # only now, so that a task that waited for a prefix finds it under any limit
         return batch, shares
 
     def publish(self, shares: list[Share]) -> None:
@@ -94,30 +96,26 @@ class Engine:
                 self._release(share.slot, share.error)
 
     def fail_batch(self, error: ApiError) -> None:
-        """End the tasks in a slot. Their pages may be half written, so none is kept."""
+        """End the tasks that had a part in the batch. Their pages may be half written, so none is kept."""
         self.cache.settle()
-        for slot in [slot for slot in self.busy if slot.is_started] or self.busy:
+        for slot in [slot for slot in self.busy if slot.sequence in self.cache.running] or self.busy:
             self._release(slot, error)
 
     def fail_all(self, error: ApiError) -> None:
         """End every task, once the loop has stopped."""
         for slot in self.busy:
             self._release(slot, error)
-        for task in self.queue.waiting:
-            task.events.put_nowait(Failed(task, error))
-        self.queue.waiting.clear()
+        for task in list(self.queue):
+            self.queue.remove(task)
+            task.send(Failed(task, error))
 
-    def _slot_for(self, task: Task) -> int | None:
-        if task.slot is not None:
-            wanted = task.slot % len(self.slots)
-            if self.slots[wanted] is None:
-                return wanted
-            if task.waits_for_slot:
-                return None
-        return self.slots.index(None) if None in self.slots else None
+    def _slot_for(self, task: Task) -> int:
+        wanted = (task.slot or 0) % len(self.slots)
+        return self.slots.index(None) if self.slots[wanted] else wanted
 
     def _release(self, slot: Slot, error: ApiError | None = None) -> None:
         self.slots[slot.id] = None
         slot.release(error)
         if slot.sequence in self.cache.running:
             self.cache.finish(slot.sequence, keep=error is None)
+        slot.forget()

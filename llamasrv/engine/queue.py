@@ -3,35 +3,56 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 
 from llamasrv.engine.task import Task
 from llamasrv.errors import UnavailableError
 
+_ANY_SLOT = -1
+
 
 class TaskQueue:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.waiting: list[Task] = []
+    """Tasks that insist on a slot stand in that slot's lane, so that no search has to pass over them."""
+
+    def __init__(self, limit: int, slots: int) -> None:
+        self.limit, self._slots = limit, slots
+        self._lanes: dict[int, OrderedDict[Task, None]] = {lane: OrderedDict() for lane in (_ANY_SLOT, *range(slots))}
         self._ids = itertools.count()
         self._arrival = asyncio.Event()
 
+    def __len__(self) -> int:
+        return sum(map(len, self._lanes.values()))
+
+    def __iter__(self) -> Iterator[Task]:
+        return itertools.chain(*self._lanes.values())
+
     def put(self, tasks: Sequence[Task]) -> None:
         """Queue all of a request's tasks, or none."""
-        if len(self.waiting) + len(tasks) > self.limit:
+        if len(self) + len(tasks) > self.limit:
             raise UnavailableError(f"the queue is full: at most {self.limit} tasks may wait (--max-queue)")
         for task in tasks:
             task.id, task.queued_at = next(self._ids), time.monotonic()
-        self.waiting += tasks
+            self._lane(task)[task] = None
         self._arrival.set()
+
+    def first_for(self, free_slots: Sequence[int]) -> Task | None:
+        """The oldest task that one of `free_slots` would suit."""
+        lanes = [self._lanes[lane] for lane in (_ANY_SLOT, *free_slots)] if free_slots else []
+        return min((next(iter(lane)) for lane in lanes if lane), key=lambda task: task.id, default=None)
+
+    def remove(self, task: Task) -> None:
+        self._lane(task).pop(task, None)
 
     def abandon(self, tasks: Sequence[Task]) -> None:
         """Those that wait leave now. Those that run are released by the loop, after its current step."""
         for task in tasks:
-            task.abandoned = True
-        self.waiting = [task for task in self.waiting if not task.abandoned]
-        self._arrival.set()
+            task.abandon()
+            self.remove(task)
 
     async def arrival(self) -> None:
         self._arrival.clear()
         await self._arrival.wait()
+
+    def _lane(self, task: Task) -> OrderedDict[Task, None]:
+        return self._lanes[task.slot % self._slots if task.waits_for_slot and task.slot is not None else _ANY_SLOT]

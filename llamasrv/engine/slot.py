@@ -1,18 +1,29 @@
 """A running task: its sequence, its clock, and the events and log lines of its life."""
 
 import time
+from typing import NamedTuple
+
+import numpy as np
 
 from llamasrv.cache.sequence import Sequence
-from llamasrv.engine.generation import Generation, Piece
+from llamasrv.engine.embedding import Embedding
+from llamasrv.engine.generation import Generation, Limits, Piece
 from llamasrv.engine.task import Failed, Finished, Progress, Tally, Task, Token
 from llamasrv.errors import ApiError
 from llamasrv.logs import log
 
 
+class _Outcome(NamedTuple):
+    limits: Limits
+    predicted: int
+    has_new_line: bool
+    stop_type: str | None
+
+
 class Slot:
     def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int) -> None:
         self.id, self.task, self.sequence, self.reserved_pages = slot_id, task, sequence, reserved_pages
-        self.generation = task.job if isinstance(task.job, Generation) else None
+        self.generation: Generation | _Outcome | None = task.job if isinstance(task.job, Generation) else None
         self.is_started = False
         """False while it waits for another slot to evaluate their common prefix."""
         self._reused = self._evaluated = self._prompt_in_window = 0
@@ -34,7 +45,7 @@ class Slot:
         self.is_started, self._reused = True, reused
         self._prompt_in_window = self.sequence.visible(self.sequence.prompt_length)
         self._log.info("kv cache rm [p0, end)", p0=reused)
-        self.task.events.put_nowait(Progress(self._tally()))
+        self.task.send(Progress(self._tally()))
 
     def wants_logits(self, count: int) -> bool:
         reaches_end = self.sequence.n_past + count == len(self.sequence.tokens)
@@ -52,9 +63,9 @@ class Slot:
             self._evaluated += count
             if sequence.n_past == sequence.prompt_length:
                 self._prompt_ended = time.monotonic()
-            self.task.events.put_nowait(Progress(self._tally()))
+            self.task.send(Progress(self._tally()))
         if piece and self.generation:
-            self.task.events.put_nowait(Token(self._tally(), piece))
+            self.task.send(Token(self._tally(), piece))
             if self.generation.stop_type is None:
                 sequence.tokens.append(piece.draw.token)
 
@@ -68,8 +79,15 @@ class Slot:
             self._log.info("timings", stop_type=stop_type, queue_ms=queue_ms, **tally.timings)
         counts = {"n_past": sequence.n_past, "n_cache_tokens": tally.cached, "truncated": tally.truncated}
         self._log.info("slot released", n_ctx=sequence.window.size, **counts)
-        if not self.task.abandoned:
-            self.task.events.put_nowait(Failed(self.task, error) if error else Finished(tally))
+        self.task.send(Failed(self.task, error) if error else Finished(tally))
+
+    def forget(self) -> None:
+        """Keep only what is reported of a free slot: prompts, samplers and embeddings can be large."""
+        no_tokens = np.empty(0, np.int32)
+        self.task = Task(no_tokens, Embedding("none"), id=self.task.id, settings=self.task.settings)
+        self.sequence = Sequence(no_tokens, self.sequence.window)
+        if ended := self.generation:
+            self.generation = _Outcome(ended.limits, ended.predicted, ended.has_new_line, ended.stop_type)
 
     def _tally(self) -> Tally:
         sequence, now = self.sequence, time.monotonic()

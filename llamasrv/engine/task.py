@@ -37,6 +37,19 @@ class Task:
         """The most tokens that it can evaluate. The last one sampled never is."""
         return len(self.prompt) + (max(0, self.job.limits.tokens - 1) if isinstance(self.job, Generation) else 0)
 
+    @property
+    def reuses_cache(self) -> bool:
+        """The cache holds no states, so in an embedding it can stand in only for tokens that pooling leaves out."""
+        return self.cache_prompt and (isinstance(self.job, Generation) or self.job.pooling == "last")
+
+    def send(self, event: "Event") -> None:
+        if not self.abandoned:
+            self.events.put_nowait(event)
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self.events = asyncio.Queue()  # unread events refer to the task, and the cycle would keep its prompt alive
+
 
 @dataclass(frozen=True, slots=True)
 class Tally:
