@@ -1,0 +1,67 @@
+import re
+
+import pytest
+from structlog.testing import capture_logs
+
+from llamasrv.cache.window import Window
+from llamasrv.config import Config
+from llamasrv.engine.sizing import size_engine
+from llamasrv.errors import ModelError
+
+MIB = 1 << 20
+TRAINED, WEIGHTS = 32768, 1000 * MIB
+
+
+def size(free_mib=100_000, **settings):
+    return size_engine(Config(**settings), TRAINED, MIB, WEIGHTS, free_mib * MIB)
+
+
+def windows_held(limits):
+    capacity = limits.capacity
+    return capacity.pages // Window.keeping(capacity.window, 0).most_pages(10**9, capacity.rows)
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots", "window"),
+    [({}, 4, TRAINED), ({"ctx_size": 100}, 4, 100), ({"ctx_size": 100, "parallel": 3}, 3, 33), ({"ctx_size": 1}, 4, 1)],
+)
+def test_the_pool_holds_one_window_a_slot(settings, slots, window):
+    limits = size(**settings)
+    assert (limits.slots, limits.capacity.window, windows_held(limits)) == (slots, window, slots)
+
+
+def test_a_batch_has_a_row_for_every_slot():
+    assert size(parallel=8, batch_size=2).capacity.rows == 8
+
+
+def test_with_less_memory_the_pool_holds_fewer_windows_and_says_so():
+    with capture_logs() as lines:
+        limits = size(4000)
+    assert (limits.capacity.window, windows_held(limits)) == (TRAINED, 2)
+    assert [(line["log_level"], line["n_windows"]) for line in lines] == [("warning", 2)]
+
+
+@pytest.mark.parametrize("free_mib", range(1290, 2400, 111))
+def test_the_default_context_is_lowered_to_fit(free_mib):
+    with capture_logs() as lines:
+        limits = size(free_mib)
+    assert lines[0]["n_ctx"] == limits.capacity.window < TRAINED
+    assert windows_held(limits) == 1
+    assert WEIGHTS + limits.capacity.pages * MIB < free_mib * MIB
+
+
+@pytest.mark.parametrize("parallel", [0, 3])
+def test_a_chosen_context_is_never_lowered_and_the_advice_works(parallel):
+    with pytest.raises(ModelError, match="do not fit") as refusal:
+        size(1500, ctx_size=TRAINED, parallel=parallel)
+    advised = int(re.search(r"use -c (\d+)", str(refusal.value))[1])
+    assert windows_held(size(1500, ctx_size=advised, parallel=parallel)) == 1
+
+
+def test_weights_that_do_not_fit_are_refused():
+    with pytest.raises(ModelError, match="smaller model"):
+        size(900)
+
+
+def test_cache_ram_limits_the_idle_pages():
+    assert [size(cache_ram=mib).idle_pages for mib in (0, 7, -1)] == [0, 7, size().capacity.pages]

@@ -1,0 +1,193 @@
+"""Random traffic against the real engine and cache. The rig checks pages and rows, and this the outcomes."""
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from structlog.testing import capture_logs
+
+from llamasrv.engine.embedding import Embedding
+from llamasrv.engine.task import Failed, Finished
+from tests.support.hashing import choice
+from tests.support.rig import Rig, text
+
+ROOMY = 400  # spare pages that no run uses up
+picks = st.integers(0, 200)
+seeds = st.integers(0, 2)
+predictions = st.sampled_from([1, 0, 2, 5, 20, 45, 110])
+lengths = st.sampled_from([3, 1, 9, 31, 32, 33, 40, 64, 65, 90, 130, 260])
+options = st.fixed_dictionaries(
+    {
+        "n_keep": st.sampled_from([0, 0, 0, 7, 32, 45, 999]),
+        "cache_prompt": st.sampled_from([True, True, True, True, False]),
+        "cache_reuse": st.sampled_from([0, 0, 0, 2, 8]),
+        "slot": st.sampled_from([None, None, None, 0, 1, 6]),
+        "waits_for_slot": st.booleans(),
+    }
+)
+has_clients = precondition(lambda self: self.rig.clients)
+
+
+class Traffic(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        window=st.sampled_from([100, 64, 128, 70, 33, 32, 31, 8, 5, 4, 3, 2, 1]),
+        slots=st.sampled_from([4, 3, 2, 1]),
+        rows=st.sampled_from([64, 128, 33, 7, 1]),
+        windows=st.integers(1, 4),
+        memory=st.sampled_from([(ROOMY, None), (ROOMY, None), (0, None), (3, None), (0, 0), (0, 2), (9, 6)]),
+    )
+    def build(self, window, slots, rows, windows, memory):
+        self.rig = Rig(window, slots=slots, rows=rows, windows=windows, spare_pages=memory[0], idle_pages=memory[1])
+        self.forgets = memory[0] != ROOMY
+        self.steps = 0
+        self.started = {}
+        """The step and the task's id, which is the order in which tasks took their prefixes."""
+        self.evaluated = {}
+        """By digest: from when on a task that starts must find it, or wait for it."""
+        self.doomed = set()
+
+    def pick(self, index):
+        clients = list(self.rig.clients.values())
+        return clients[-1 - index % len(clients)]
+
+    @rule(seed=seeds, shared=lengths, own=st.lists(picks, min_size=1, max_size=3), predict=predictions, fields=options)
+    def arrive_together(self, seed, shared, own, predict, fields):
+        for length in own:
+            self.rig.submit(text(seed, shared) + text(length, length % 50), predict, **fields)
+
+    @has_clients
+    @rule(index=picks, back=st.sampled_from([0, 0, 1, 10, 40, 100]), added=lengths, predict=predictions)
+    def continue_chat(self, index, back, added, predict):
+        earlier = self.pick(index)
+        prompt = earlier.history[: -back or None] + text(index, added % 100)
+        self.rig.submit(prompt, predict, n_keep=earlier.task.n_keep, cache_reuse=earlier.task.cache_reuse)
+        self.run(index % 8)
+
+    @has_clients
+    @rule(index=picks, length=lengths, predict=predictions, fields=options)
+    def branch(self, index, length, predict, fields):
+        self.rig.submit(self.pick(index).history[:length] + text(index, index % 3), predict, **fields)
+
+    @has_clients
+    @rule(index=picks, start=st.integers(0, 40), dropped=st.integers(1, 34), runs=st.lists(seeds, max_size=2))
+    def drop_a_chunk(self, index, start, dropped, runs):
+        old = self.pick(index).history[: self.rig.capacity.window]
+        prompt = old[:start] + old[start + dropped :] + [0]
+        for shortest in [2, *runs]:
+            self.rig.submit(prompt, 3, cache_reuse=shortest)
+        self.run(1)
+
+    @rule(seed=seeds, length=lengths, pooling=st.sampled_from(["none", "mean", "cls", "last"]))
+    def embed(self, seed, length, pooling):
+        self.rig.submit(text(seed, min(length, self.rig.capacity.window)), pooling=pooling)
+
+    @rule(seed=seeds, length=lengths, at=st.integers(0, 3))
+    def fail_alone(self, seed, length, at):
+        self.doomed.add(self.rig.submit(text(seed, length), 5, fails_at=at))
+        self.forgets = True
+
+    @has_clients
+    @rule(index=picks)
+    def cancel(self, index):
+        if not (client := self.pick(index)).end:
+            self.rig.engine.queue.abandon([client.task])
+            self.step()
+            assert client not in self.rig.running
+            assert client.task not in self.rig.engine.queue
+
+    @precondition(lambda self: self.rig.engine.busy)
+    @rule()
+    def fail_a_step(self):
+        self.rig.backend.fails_next = self.forgets = True
+        self.rig.engine.admit()
+        self.doomed.update(running := self.rig.running)
+        self.rig.step()
+        self.rig.backend.fails_next = False
+        assert not running or any(isinstance(client.end, Failed) for client in running)
+
+    @rule(steps=st.sampled_from([1, 2, 4, 10, 10_000]))
+    def run(self, steps):
+        for _ in range(steps):
+            if not self.step():
+                break
+
+    def step(self):
+        self.check_admission()
+        self.steps += 1
+        is_busy = self.rig.step()
+        if not self.forgets and self.rig.rows:
+            self.check_evaluated_once()
+        return is_busy
+
+    def check_admission(self):
+        engine = self.rig.engine
+        waiting = set(engine.queue)
+        engine.admit()
+
+        def insisted(task):
+            return task.slot % len(engine.slots) if task.waits_for_slot and task.slot is not None else None
+
+        for slot in (slot for slot in engine.busy if slot.task in waiting):
+            assert insisted(slot.task) in (None, slot.id)
+            for passed in (task for task in engine.queue if task.id < slot.task.id):
+                assert insisted(passed) is not None
+                assert engine.slots[insisted(passed)] not in (None, slot)
+
+    def check_evaluated_once(self):
+        for (client, row), (_, digest) in zip(self.rig.rows, self.rig.backend.seen, strict=True):
+            started = self.started.setdefault(client, (self.steps, client.task.id))
+            due = started if row.position < len(client.prompt) else (self.steps + 1, -1)
+            self.evaluated[digest] = min(due, self.evaluated.get(digest, due))
+            reuses = client.task.cache_prompt and not isinstance(client.task.job, Embedding)
+            if reuses and not client.task.cache_reuse and row.position < len(client.prompt) - 1 < self.window:
+                assert self.evaluated[digest] >= started, "a prefix was evaluated twice"
+
+    @property
+    def window(self):
+        return self.rig.capacity.window
+
+    def teardown(self):
+        if not self.rig:
+            return
+        self.run(10**6)
+        assert not self.rig.cache.running
+        for client in self.rig.clients.values():
+            client.listen()
+            assert (client.end is None) == client.task.abandoned
+            if isinstance(client.end, Failed):
+                assert client in self.doomed
+            if isinstance(client.end, Finished):
+                self.check_outcome(client)
+
+    def check_outcome(self, client):
+        task, tally = client.task, client.tally
+        assert task.cache_prompt or not tally.reused
+        assert 1 <= tally.evaluated <= self.window
+        if len(client.prompt) <= self.window:
+            assert tally.reused + tally.evaluated == tally.prompt_in_window == len(client.prompt)
+        if isinstance(task.job, Embedding):
+            states = np.array([choice(digest) for digest in self.rig.digests_alone(client, client.prompt).values()])
+            pooled = {"none": states, "mean": [states.mean(axis=0)], "cls": states[:1], "last": states[-1:]}
+            np.testing.assert_array_equal(task.job.vectors(), np.float32(pooled[task.job.pooling]))
+            return
+        assert len(client.draws) == tally.predicted == task.job.limits.tokens
+        assert tally.truncated == (task.longest > self.window)
+        continues_a_window = len(client.prompt) > self.window and tally.reused > self.rig.keep_of(client)
+        if not continues_a_window and not (task.cache_reuse and self.rig.backend.has_moved):
+            assert self.rig.answers_as_alone(client)
+            assert tally.cached == min(task.longest, self.window)
+
+
+def test_random_traffic():
+    chosen = settings(
+        max_examples=250,
+        stateful_step_count=30,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    with capture_logs():
+        run_state_machine_as_test(Traffic, settings=chosen)
