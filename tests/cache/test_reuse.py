@@ -111,11 +111,12 @@ def test_a_chat_that_goes_back_over_half_its_window_starts_afresh(back, evaluate
     assert rig.ask([*long[:-back], 99]).tally.evaluated == evaluated
 
 
-def test_a_window_outlives_a_cut_continuation_of_it():
-    rig, long = Rig(100), named(0, 300)
-    rig.ask(long)
-    rig.ask(long + named(1, 500))
-    assert rig.ask(long + named(2, 5)).tally.evaluated == 5
+@pytest.mark.parametrize("length", [80, 300])
+def test_a_window_outlives_a_cut_continuation_of_it(length):
+    rig, prompt = Rig(100), named(0, length)
+    rig.ask(prompt)
+    rig.ask(prompt + named(1, 500))
+    assert rig.ask(prompt + named(2, 5)).tally.evaluated == 5
 
 
 def chunks(*names):

@@ -1,5 +1,7 @@
 """In a model of one layer a key depends on its own token alone, so sliding and moving must equal a fresh run."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -96,6 +98,16 @@ def test_moved_keys_equal_fresh_ones(make_rig, one_layer, check_truncation):
     moved = rig.ask(old[:5] + old[12:40] + old[49:] + words(1, 4), 30, cache_reuse=8)
     assert moved.tally.evaluated == 4
     check_truncation(moved, 4)
+
+
+def test_what_a_failed_task_leaves_in_its_pages_harms_no_later_one(make_rig, tmp_path):
+    table = np.random.default_rng(0).standard_normal((len(ONE_LAYER.vocabulary), ONE_LAYER.width))
+    table[256] = np.nan
+    rig = make_rig(replace(ONE_LAYER, tensors={"token_embd.weight": table}).write(tmp_path / "nan.gguf"), idle_pages=0)
+    before = rig.ask(words(0, 9), 80)
+    failed = rig.ask([256] * WINDOW, pooling="mean")
+    assert "not finite" in failed.end.error.message
+    np.testing.assert_array_equal(rig.ask(words(0, 9), 80).sampler.logits, before.sampler.logits)
 
 
 def test_logits_are_the_same_bits_alone_and_in_company(tmp_path):

@@ -99,13 +99,15 @@ class Traffic(RuleBasedStateMachine):
 
     @precondition(lambda self: self.rig.engine.busy)
     @rule()
-    def fail_a_step(self):
+    def fail_a_step_and_retry(self):
         self.rig.backend.fails_next = self.forgets = True
         self.rig.engine.admit()
         self.doomed.update(running := self.rig.running)
         self.rig.step()
         self.rig.backend.fails_next = False
         assert not running or any(isinstance(client.end, Failed) for client in running)
+        for client in running:
+            self.rig.submit(client.prompt, 2)
 
     @rule(steps=st.sampled_from([1, 2, 4, 10, 10_000]))
     def run(self, steps):

@@ -43,9 +43,10 @@ class HashingBackend:
     def run(self, batch):
         assert 0 < len(batch.rows) <= self.capacity.rows
         assert len(batch.outputs) <= self.capacity.outputs
-        self._rearrange(batch)
-        places = [self._span(batch, row.tail_table, row.position, row.position + 1)[0].start for row in batch.rows]
         fails, self.fails_next = self.fails_next, False
+        if not fails:
+            self._rearrange(batch)
+        places = [self._span(batch, row.tail_table, row.position, row.position + 1)[0].start for row in batch.rows]
         for row, place in zip(batch.rows, places, strict=True):  # as in a layer, all are stored before any is read
             self.labels[place], self.digests[place] = _BLANK if fails else (row.position, row.token), 0
         if fails:
