@@ -47,6 +47,7 @@ class Config:
     ssl_key_file: Path | None = None
     ssl_cert_file: Path | None = None
     path: Path | None = None
+    webui: bool = True
     embedding: bool = False
     pooling: Literal["none", "mean", "cls", "last"] | None = None
     slots: bool = True

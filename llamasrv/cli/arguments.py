@@ -34,7 +34,7 @@ def _read(flag: Flag, text: str) -> tuple[Flag, Any]:
         if flag.read:
             return flag, flag.read(text)
         return flag, values.switch(text) == flag.implies
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
@@ -59,15 +59,19 @@ def _build_parser() -> _Parser:
 
 
 def _from_command_line(parser: _Parser, words: Sequence[str]) -> Given:
-    known = {"-h", "--help", "--version", *(name for flag in FLAGS for name in flag.names.split())}
-    spelled = []
+    flags = {name: flag for flag in FLAGS for name in flag.names.split()}
+    spelled: list[str] = []
     for word in words:
-        if re.match(r"--?[A-Za-z]\S*?(=|$)", word):
-            name, equals, value = word.partition("=")
-            if name.replace("_", "-") not in known:  # argparse would read an unknown -sm as -s m
-                parser.error(f"{name} is not a flag that llamasrv supports; see --help")
-            word = name.replace("_", "-") + equals + value
-        spelled.append(word)
+        name, equals, value = word.partition("=")
+        previous = flags.get(spelled[-1]) if spelled else None
+        if name.replace("_", "-") in (*flags, "-h", "--help", "--version"):
+            spelled.append(name.replace("_", "-") + equals + value)
+        elif previous and previous.read and not previous.value_is_optional:
+            spelled[-1] += f"={word}"  # argparse would take a value such as -1e-3, or a key, for a flag
+        elif re.match("--?[A-Za-z]", word):  # argparse would read an unknown -sm as -s m
+            parser.error(f"{name} is not a flag that llamasrv supports; see --help")
+        else:
+            spelled.append(word)
     return parser.parse_args(spelled).given or []
 
 
@@ -98,15 +102,15 @@ def parse_arguments(words: Sequence[str], environment: Mapping[str, str]) -> Con
     typed, inherited = _from_command_line(parser, words), _from_environment(parser, environment)
     explicit = _settings(typed)
     if explicit.keys() & {"model", "hf_repo", "preset"}:
-        inherited = [(flag, value) for flag, value in inherited if flag.setting not in ("model", "hf_repo")]
+        inherited = [(flag, value) for flag, value in inherited if flag.setting not in ("model", "hf_repo", "hf_file")]
     settings = _settings(inherited) | explicit
+    if {"model", "hf_repo"} <= settings.keys():
+        parser.error("-m and -hf each name a model: give only one")
     if size := settings.pop("preset", None):
         settings = infill_preset(size) | settings
     for automatic in ("threads", "parallel"):
         if settings.get(automatic, 1) < 1:
             del settings[automatic]
-    if not settings.pop("webui", True):
-        settings.pop("path", None)
     settings["api_keys"] = tuple(settings.get("api_keys", ()))
     settings["ignored_flags"] = tuple({f.names.split()[0]: None for f, _ in inherited + typed if f.setting == IGNORED})
     defaults = {name: value for name, value in settings.items() if name not in (*_CONFIG_FIELDS, ALWAYS, IGNORED)}

@@ -47,9 +47,7 @@ _SAMPLING_ALIASES = {
 }
 _SPECIAL_SAMPLING = {
     "logit_bias": _sampling_flag("logit_bias", "-l", values.logit_bias),
-    "dry_sequence_breakers": _sampling_flag(
-        "dry_sequence_breakers", "--dry-sequence-breaker", lambda text: [] if text == "none" else [text]
-    ),
+    "dry_sequence_breakers": _sampling_flag("dry_sequence_breakers", "--dry-sequence-breaker", values.sequence_breaker),
     "penalize_nl": Flag("--no-penalize-nl", "penalize_nl", "spare the newline token the penalties", implies=False),
 }
 _NO_EFFECT = "accepted, and has no effect"
@@ -77,7 +75,7 @@ GROUPS = {
         Flag("--context-shift", "context_shift", "slide the window (the default)", variable="CONTEXT_SHIFT"),
         Flag("--no-context-shift", "context_shift", "stop at the end of the context", None, "NO_CONTEXT_SHIFT", False),
         Flag("--cache-prompt", "cache_prompt", "reuse cached prefixes (the default)", variable="CACHE_PROMPT"),
-        Flag("--no-cache-prompt", "cache_prompt", "evaluate every prompt in full", implies=False),
+        Flag("--no-cache-prompt", "cache_prompt", "evaluate every prompt in full", None, "NO_CACHE_PROMPT", False),
         Flag("--cache-reuse", "n_cache_reuse", "shortest cached run to move (0: off)", integer(0), "CACHE_REUSE"),
         Flag("-cram --cache-ram", "cache_ram", "MiB of idle cache (-1: no limit)", integer(-1), "CACHE_RAM"),
         Flag("-ctk --cache-type-k", ALWAYS, "type of cached keys: f16", one_of("f16"), "CACHE_TYPE_K"),
@@ -109,7 +107,8 @@ GROUPS = {
         Flag("--ssl-key-file", "ssl_key_file", "PEM private key", values.path, "SSL_KEY_FILE"),
         Flag("--ssl-cert-file", "ssl_cert_file", "PEM certificate", values.path, "SSL_CERT_FILE"),
         Flag("--path", "path", "folder of static files to serve", values.folder, "STATIC_PATH"),
-        Flag("--no-webui", "webui", "serve no static files", None, "NO_WEBUI", False),
+        Flag("--webui --ui", "webui", "serve static files (the default)", variable="WEBUI"),
+        Flag("--no-webui --no-ui", "webui", "serve no static files", None, "NO_WEBUI", False),
         Flag("--embedding --embeddings", "embedding", "serve /embedding as well", variable="EMBEDDINGS"),
         Flag("--pooling", "pooling", "none, mean, cls or last", one_of("none", "mean", "cls", "last"), "POOLING"),
         Flag("--slots", "slots", "serve /slots (the default)", variable="ENDPOINT_SLOTS"),
@@ -130,6 +129,7 @@ GROUPS = {
         Flag("-fa --flash-attn", ALWAYS, "always so", one_of("on", "off", "auto", "0", "1"), "FLASH_ATTN", True, True),
         Flag("--jinja", ALWAYS, "always so", variable="JINJA"),
         Flag("--no-mmap", ALWAYS, "always so", variable="NO_MMAP"),
+        Flag("--mmap", IGNORED, _NO_EFFECT, variable="MMAP"),
         Flag("-nommq --no-mul-mat-q", IGNORED, _NO_EFFECT),
         Flag("--numa", IGNORED, _NO_EFFECT, str, "NUMA", value_is_optional=True),
         Flag("-tb --threads-batch", IGNORED, _NO_EFFECT, int),

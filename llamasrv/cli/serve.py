@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -26,18 +27,19 @@ _LAST_WORDS_SECONDS = 1
 _MCL_CURRENT, _MCL_ONFAULT = 1, 4
 
 
-def serve(config: Config) -> int:
+def serve(config: Config, listener: socket.socket) -> int:
     """The exit status."""
     sys.setswitchinterval(_GIL_TURN_SECONDS)
-    return asyncio.new_event_loop().run_until_complete(_serve(config))  # `asyncio.run` would wait for busy threads
+    loop = asyncio.new_event_loop()  # `asyncio.run` would wait for busy threads
+    return loop.run_until_complete(_serve(config, listener))
 
 
-async def _serve(config: Config) -> int:
+async def _serve(config: Config, listener: socket.socket) -> int:
     _log_start(config)
-    service, signalled = Service(config), _watch_signals()
+    service, signalled, port = Service(config), _watch_signals(), listener.getsockname()[1]
     try:
-        port = await listen(service)
-    except (OSError, UnicodeError) as error:
+        await listen(service, listener)
+    except OSError as error:
         log.error("unable to listen", hostname=config.host, port=config.port, error=str(error))
         return 1
     loading = asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(1, "load"), _load, config)

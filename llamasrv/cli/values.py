@@ -29,9 +29,9 @@ def magnitude(text: str) -> float:
 
 def switch(text: str) -> bool:
     """The value of a variable that stands for a flag without one."""
-    if text.lower() not in ("1", "true", "on", "enabled", "0", "false", "off", "disabled"):
+    if text.strip().lower() not in ("1", "true", "on", "enabled", "0", "false", "off", "disabled"):
         raise ArgumentTypeError(f"{text!r} is neither 1 nor 0")
-    return text.lower() in ("1", "true", "on", "enabled")
+    return text.strip().lower() in ("1", "true", "on", "enabled")
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -70,7 +70,7 @@ def keys(text: str) -> list[str]:
 
 def keys_in_file(text: str) -> list[str]:
     lines = path(text).read_text("utf-8-sig").splitlines()
-    return _some_keys([line for line in lines if not line.startswith("#")])
+    return _some_keys([line for line in lines if not line.lstrip().startswith("#")])
 
 
 def _some_keys(entries: list[str]) -> list[str]:
@@ -80,10 +80,18 @@ def _some_keys(entries: list[str]) -> list[str]:
 
 
 def system_prompt_in_file(text: str) -> SystemPrompt:
+    expected = f'{text} must hold JSON such as {{"prompt": "..."}}'
     try:
-        return SystemPrompt.model_validate_json(path(text).read_text("utf-8-sig"))
+        system = SystemPrompt.model_validate_json(path(text).read_text("utf-8-sig"))
     except ValidationError as error:
-        raise ArgumentTypeError(f'{text} must hold JSON such as {{"prompt": "..."}}: {describe(error)}') from None
+        raise ArgumentTypeError(f"{expected}: {describe(error)}") from None
+    if "prompt" not in system.model_fields_set:
+        raise ArgumentTypeError(expected)
+    return system
+
+
+def sequence_breaker(text: str) -> list[str]:
+    return [] if text == "none" else [text.replace(r"\n", "\n").replace(r"\t", "\t")]
 
 
 def logit_bias(text: str) -> list[tuple[int, float | bool]]:

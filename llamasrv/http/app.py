@@ -28,23 +28,22 @@ def build_app(service: Service) -> web.Application:
     return app
 
 
-async def listen(service: Service) -> int:
-    """Start serving, and give the port."""
+async def listen(service: Service, listener: socket.socket) -> web.AppRunner:
     config = service.config
     tls = _tls(config)
-    family, _, _, _, address = min(socket.getaddrinfo(config.host or None, config.port, flags=socket.AI_PASSIVE))
-    listener = socket.create_server(address, family=family, dualstack_ipv6=config.host == "::")
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # only the system can see a client stall behind the socket's buffer
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * config.timeout)
+
+    class Logger(UnparsedRequestLogger):
+        keys = config.api_keys
+
     runner = web.AppRunner(
         build_app(service),
         handler_cancellation=True,
         keepalive_timeout=config.timeout,
-        access_log_class=UnparsedRequestLogger,
+        access_log_class=Logger,
     )
     await runner.setup()
     await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
-    return int(listener.getsockname()[1])
+    return runner
 
 
 def _tls(config: Config) -> ssl.SSLContext | None:

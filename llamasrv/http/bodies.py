@@ -1,7 +1,6 @@
 """Reads a request's body, and does the work that grows with it off the event loop."""
 
 import asyncio
-import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,10 +10,11 @@ from pydantic import ValidationError
 
 from llamasrv.errors import InvalidRequestError, TooLargeError, TooSlowError
 from llamasrv.fields import describe
+from llamasrv.http.json_text import parse_object
 from llamasrv.http.service import SERVICE
 
 T = TypeVar("T")
-_LARGE_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 20
 
 
 async def process_body(request: web.Request, process: Callable[[dict[str, Any]], T]) -> T:
@@ -34,20 +34,6 @@ async def process_body(request: web.Request, process: Callable[[dict[str, Any]],
         raise InvalidRequestError("the body does not match its Content-Encoding or Transfer-Encoding") from None
     threads = service.large_bodies if len(body) > _LARGE_BYTES else None
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, lambda: process(_parse(body)))
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: process(parse_object(body)))
     except ValidationError as error:
         raise InvalidRequestError(describe(error)) from None
-
-
-def _parse(body: bytes) -> dict[str, Any]:
-    try:
-        parsed = json.loads(body.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"the body is not UTF-8, at byte {error.start}") from None
-    except ValueError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise InvalidRequestError("the body's JSON is nested too deeply") from None
-    if not isinstance(parsed, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    return parsed

@@ -1,15 +1,19 @@
 """/completion and /infill. An unstreamed answer is the stream's events, collected."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from llamasrv.config import SystemPrompt
-from llamasrv.engine.task import Failed, Finished, Task
+from llamasrv.engine.step import as_api_error
+from llamasrv.engine.task import Event, Finished, Task
 from llamasrv.http.bodies import process_body
+from llamasrv.http.json_text import joined
 from llamasrv.http.native import NativeAnswers
-from llamasrv.http.prompts import encode
+from llamasrv.http.prompts import Tokens, encode
 from llamasrv.http.responses import error_object, json_response
 from llamasrv.http.schemas import CompletionRequest, CompletionSettings, InfillRequest
 from llamasrv.http.service import SERVICE, Service
@@ -32,9 +36,9 @@ async def infill(request: web.Request) -> web.StreamResponse:
     return await _answer(request, _prepare_infill)
 
 
-def _system_tokens(service: Service, given: SystemPrompt | None) -> list[int]:
+def _system_tokens(service: Service, given: SystemPrompt | None) -> Tokens:
     text = (given or service.system_prompt).prompt
-    return service.loaded.tokenizer.encode(text, add_special=True) if text else []
+    return encode([text] if text else [], service.loaded.tokenizer, "system_prompt", add_special=True)
 
 
 def _prepare_completion(service: Service, body: dict[str, Any]) -> Prepared:
@@ -42,7 +46,7 @@ def _prepare_completion(service: Service, body: dict[str, Any]) -> Prepared:
     fields = with_defaults(service, CompletionRequest, body)
     check_count(service, len(fields.prompt), "prompt")
     system = _system_tokens(service, fields.system_prompt)
-    prompts = [encode(parts, tokenizer, "prompt", add_special=not system) for parts in fields.prompt]
+    prompts = [encode(parts, tokenizer, "prompt", add_special=not len(system)) for parts in fields.prompt]
     return fields, completion_tasks(service, fields, system, prompts, slides=service.config.context_shift)
 
 
@@ -58,7 +62,7 @@ def _prepare_infill(service: Service, body: dict[str, Any]) -> Prepared:
         n_predict=token_limit(service, fields),
         suffix_first=service.config.spm_infill,
     )
-    return fields, completion_tasks(service, fields, system, [prompt], slides=False)
+    return fields, completion_tasks(service, fields, system, [np.array(prompt, np.int32)], slides=False)
 
 
 async def _answer(request: web.Request, prepare: Callable[[Service, dict[str, Any]], Prepared]) -> web.StreamResponse:
@@ -67,20 +71,30 @@ async def _answer(request: web.Request, prepare: Callable[[Service, dict[str, An
     with service.running(request, answers.tasks) as events:
         if answers.settings.system_prompt and service.config.props:
             service.system_prompt = answers.settings.system_prompt
-        stream = await EventStream.open(request) if answers.settings.stream else None
-        results: dict[int, Any] = {}
-        while len(results) < len(answers.tasks):
-            event = await (stream.wait_for(events) if stream else events.get())
-            if isinstance(event, Failed):
-                if not stream:
-                    raise event.error
-                await stream.send(error_object(event.error))
-                break
-            rendered = answers.render(event)
-            if isinstance(event, Finished):
-                results[event.tally.task.index] = rendered
-            if stream and rendered is not None:
+        if answers.settings.stream:
+            return await _stream(await EventStream.open(request), answers, events)
+        results = await _collect(answers, events)
+    if len(results) == 1:
+        return json_response(results[0])
+    return json_response(await asyncio.to_thread(joined, ([result] for result in results)))
+
+
+async def _collect(answers: NativeAnswers, events: "asyncio.Queue[Event]") -> list[Any]:
+    results = {}
+    while answers.unfinished:
+        rendered = answers.render(event := await events.get())
+        if isinstance(event, Finished):
+            results[event.tally.task.index] = rendered
+    return [results[index] for index in sorted(results)]
+
+
+async def _stream(stream: EventStream, answers: NativeAnswers, events: "asyncio.Queue[Event]") -> web.StreamResponse:
+    try:
+        while answers.unfinished:
+            if (rendered := answers.render(await stream.wait_for(events))) is not None:
                 await stream.send(rendered)
-    if stream:
-        return stream.response
-    return json_response(results[0] if len(results) == 1 else [results[index] for index in sorted(results)])
+    except ConnectionError:
+        raise
+    except Exception as error:  # the 200 has gone, so only an event can tell of it
+        await stream.send(error_object(as_api_error(error)))
+    return stream.end()

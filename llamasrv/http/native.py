@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from llamasrv.engine.generation import Generation
-from llamasrv.engine.task import Finished, Progress, Tally, Task, Token
-from llamasrv.http.responses import to_json
+from llamasrv.engine.task import Event, Failed, Finished, Progress, Tally, Task, Token
+from llamasrv.http.json_text import to_json
 from llamasrv.http.schemas import CompletionSettings
 from llamasrv.http.service import Service
 from llamasrv.logs import log
@@ -26,12 +26,12 @@ class NativeAnswers:
     """Building one decodes the prompts, so it belongs off the event loop."""
 
     def __init__(self, service: Service, settings: CompletionSettings, tasks: list[Task]) -> None:
-        self.settings, self.tasks = settings, tasks
+        self.settings, self.tasks, self.unfinished = settings, tasks, len(tasks)
         self._tokenizer, self._model_name = service.loaded.tokenizer, service.model_name
         prompts = [self._tokenizer.decode(task.prompt.data) for task in tasks[:: settings.n_cmpl]]
         self._answers = [_Answer(prompts[task.index // settings.n_cmpl]) for task in tasks]
 
-    def render(self, event: Progress | Token | Finished) -> dict[str, Any] | None:
+    def render(self, event: Event) -> dict[str, Any] | None:
         """The stream's event for it, if it has one. For `Finished`, that is also the unstreamed answer."""
         match event:
             case Progress(tally) if self.settings.return_progress:
@@ -39,7 +39,10 @@ class NativeAnswers:
                 return self._chunk(tally, "", []) | {"prompt_progress": counts | {"time_ms": int(tally.prompt_ms)}}
             case Token():
                 return self._token(event)
+            case Failed(_, error):
+                raise error
             case Finished(tally):
+                self.unfinished -= 1
                 return _select(self._final(tally), self.settings.response_fields)
         return None
 

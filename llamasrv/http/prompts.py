@@ -1,39 +1,58 @@
 """Prompts as requests give them: text, token ids, a mix of the two, or a list of such prompts."""
 
-from itertools import groupby
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import PlainValidator, TypeAdapter
 
-from llamasrv.errors import InvalidRequestError
+from llamasrv.errors import InvalidRequestError, NotSupportedError
 from llamasrv.fields import Text
 from llamasrv.text.tokenizer import Tokenizer
 
 Parts = list[str | list[int]]
+Tokens = NDArray[np.int32]
+_Sliceable = TypeVar("_Sliceable", list[int], Tokens)
+_BATCH = 1 << 14  # tokens handled in one call, which holds the GIL throughout
 _text = TypeAdapter(Text).validate_python
 
 
+def _id(value: Any) -> int:
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise ValueError("a token id must be a whole number")
+
+
 def _ids(values: Any) -> list[int]:
-    if not isinstance(values, list) or not all(type(v) is int or (type(v) is float and v.is_integer()) for v in values):
-        raise ValueError("token ids must be a list of whole numbers")
-    return list(map(int, values))
+    if not isinstance(values, list):
+        raise ValueError("must be a list of token ids")
+    return [_id(value) for value in values]
 
 
 def _parts(prompt: Any) -> Parts:
+    if isinstance(prompt, dict):
+        if prompt.get("multimodal_data"):
+            raise NotSupportedError("multimodal_data: images and audio are not supported")
+        prompt = prompt.get("prompt_string")
     if isinstance(prompt, str):
         return [_text(prompt)]
     if not isinstance(prompt, list):
         raise ValueError("must be a string, or a list of strings and token ids")
     parts: Parts = []
-    for kind, group in groupby(prompt, type):
-        run = list(group)
-        parts += map(_text, run) if kind is str else [_ids(run)]
+    for item in prompt:
+        if isinstance(item, str):
+            parts.append(_text(item))
+        elif parts and isinstance(parts[-1], list):
+            parts[-1].append(_id(item))
+        else:
+            parts.append([_id(item)])
     return parts
 
 
 def _several(prompts: Any) -> list[Parts]:
     """A list with no token id of its own is a list of prompts."""
-    is_several = isinstance(prompts, list) and prompts and all(isinstance(each, str | list) for each in prompts)
+    is_several = isinstance(prompts, list) and prompts and all(isinstance(each, str | list | dict) for each in prompts)
     return [_parts(prompt) for prompt in (prompts if is_several else [prompts])]
 
 
@@ -42,19 +61,17 @@ Prompt = Annotated[Parts, PlainValidator(_parts)]
 Prompts = Annotated[list[Parts], PlainValidator(_several)]
 
 
-def check_ids(tokens: list[int], tokenizer: Tokenizer, field: str) -> list[int]:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < len(tokenizer):
-        raise InvalidRequestError(f"{field}: a token id is outside the vocabulary of {len(tokenizer)}")
-    return tokens
+def batches(tokens: _Sliceable) -> Iterator[_Sliceable]:
+    return (tokens[start : start + _BATCH] for start in range(0, len(tokens), _BATCH))
 
 
-def encode(
-    parts: Parts, tokenizer: Tokenizer, field: str, *, add_special: bool, parse_special: bool = True
-) -> list[int]:
-    tokens: list[int] = []
+def encode(parts: Parts, tokenizer: Tokenizer, field: str, *, add_special: bool, parse_special: bool = True) -> Tokens:
+    arrays = [np.empty(0, np.int32)]
     for index, part in enumerate(parts):
         if isinstance(part, str):
-            tokens += tokenizer.encode(part, add_special=add_special and index == 0, parse_special=parse_special)
-        else:
-            tokens += check_ids(part, tokenizer, field)
-    return tokens
+            part = tokenizer.encode(part, add_special=add_special and index == 0, parse_special=parse_special)
+        for batch in batches(part):
+            if not 0 <= min(batch) <= max(batch) < len(tokenizer):
+                raise InvalidRequestError(f"{field}: a token id is outside the vocabulary of {len(tokenizer)}")
+            arrays.append(np.array(batch, np.int32))
+    return np.concatenate(arrays)

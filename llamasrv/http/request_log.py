@@ -1,5 +1,7 @@
 """Exactly one `request` line for every request, written when its response ends."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +13,7 @@ from llamasrv.http.service import CLIENT, SERVICE
 from llamasrv.logs import log
 
 _ABANDONED = 499
+_NAME_OF_A_KEY = re.compile(r"(x-)?(api[-_]?)?key|(access_)?token|authorization", re.IGNORECASE)
 
 
 def _client(request: web.BaseRequest) -> dict[str, Any]:
@@ -18,8 +21,15 @@ def _client(request: web.BaseRequest) -> dict[str, Any]:
     return {"remote_addr": address, "remote_port": port}
 
 
-def log_server_request(client: dict[str, Any], status: int, method: str, path: str, params: dict[str, str]) -> None:
-    log.info("request", **client, status=status, method=method, path=path, params=params)
+def log_server_request(request: web.BaseRequest, status: int, keys: Sequence[str], *, is_route: bool = False) -> None:
+    """A key is never read from the URL, but clients do put it there. A route's path may hold one only by chance."""
+
+    def masked(text: str) -> str:
+        return "[key]" if any(key in text for key in keys) else text
+
+    params = {masked(k): "[key]" if _NAME_OF_A_KEY.fullmatch(k) else masked(v) for k, v in request.query.items()}
+    client, path = request.get(CLIENT) or _client(request), request.path if is_route else masked(request.path)
+    log.info("request", **client, status=status, method=request.method, path=path, params=params)
 
 
 @web.middleware
@@ -28,10 +38,6 @@ async def log_request(request: web.Request, handler: Handler) -> web.StreamRespo
     service, status = request.app[SERVICE], _ABANDONED
     request[CLIENT] = _client(request)
     service.open_requests += 1
-
-    def without_keys(text: str) -> str:
-        return "[key]" if any(key in text for key in service.config.api_keys) else text
-
     response: web.StreamResponse = web.Response(status=_ABANDONED)
     try:
         with suppress(ConnectionError):
@@ -42,14 +48,14 @@ async def log_request(request: web.Request, handler: Handler) -> web.StreamRespo
         return response
     finally:
         service.open_requests -= 1
-        params = {without_keys(name): without_keys(value) for name, value in request.query.items()}
-        path = request.path if status != 404 else without_keys(request.path)
-        log_server_request(request[CLIENT], status, request.method, path, params)
+        log_server_request(request, status, service.config.api_keys, is_route="path" in request.match_info.get_info())
 
 
 class UnparsedRequestLogger(AbstractAccessLogger):
-    """For what is not HTTP, and so reaches no middleware."""
+    """For what aiohttp refuses before any middleware: what is not HTTP, or has an unknown Expect header."""
+
+    keys: Sequence[str] = ()
 
     def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
         if CLIENT not in request:
-            log_server_request(_client(request), response.status, request.method, request.path, {})
+            log_server_request(request, response.status, self.keys)

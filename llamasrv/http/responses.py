@@ -2,20 +2,18 @@
 
 from typing import Any
 
-import orjson
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from llamasrv.engine.step import as_api_error
 from llamasrv.errors import ApiError, NotFoundError, UnavailableError
-
-
-def to_json(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+from llamasrv.http.json_text import to_json
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=to_json(value), status=status, content_type="application/json", charset="utf-8")
+    """`value` may be JSON already, as bytes."""
+    body = value if isinstance(value, bytes) else to_json(value)
+    return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")
 
 
 def error_object(error: ApiError) -> dict[str, Any]:

@@ -12,11 +12,15 @@ from llamasrv.sampling.settings import SamplingSettings
 
 MOST_STOPS = 1 << 16
 _Bounded = Annotated[Integer, Field(lt=2**63)]
+_LENGTH_NAMES = AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
+_SystemPrompt = Annotated[
+    SystemPrompt, BeforeValidator(lambda given: {"prompt": given} if type(given) is str else given)
+]
 _Stops = Annotated[list[Text], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)]
 
 
 class CompletionSettings(SamplingSettings):
-    n_predict: _Bounded = Field(-1, ge=-2, validation_alias=AliasChoices("n_predict", "max_tokens"))
+    n_predict: _Bounded = Field(-1, ge=-2, validation_alias=_LENGTH_NAMES)
     n_cmpl: _Bounded = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     stream: Boolean = False
     stop: _Stops = Field([], max_length=MOST_STOPS, fail_fast=True)
@@ -30,9 +34,7 @@ class CompletionSettings(SamplingSettings):
     n_keep: _Bounded = Field(0, ge=-1)
     id_slot: _Bounded = Field(-1, ge=-1)
     slot_id: _Bounded = Field(-1, ge=-1)
-    system_prompt: Annotated[SystemPrompt | None, BeforeValidator(lambda x: {"prompt": x} if type(x) is str else x)] = (
-        None
-    )
+    system_prompt: _SystemPrompt | None = None
 
     return_tokens: Boolean = False
     return_progress: Boolean = False
@@ -50,7 +52,7 @@ class CompletionSettings(SamplingSettings):
     @classmethod
     def _refuse_absent_features(cls, data: dict[str, Any]) -> dict[str, Any]:
         for name, feature in cls._ABSENT_FEATURES.items():
-            if data.get(name) not in (None, "", []):
+            if data.get(name) or (name == "json_schema" and data.get(name) == {}):  # that schema asks for any JSON
                 raise NotSupportedError(f"{name}: {feature} are not supported")
         return data
 

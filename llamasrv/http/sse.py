@@ -1,26 +1,31 @@
 """A response of server-sent events, which never makes the engine wait for its reader."""
 
 import asyncio
+import time
 from typing import Any, TypeVar
 
 from aiohttp import hdrs, web
 
-from llamasrv.http.responses import to_json
+from llamasrv.http.json_text import to_json
 
 T = TypeVar("T")
 BACKLOG_BYTES = 4 << 20
 SILENCE_SECONDS = 30  # proxies close a connection that stays silent for much longer
+_LARGE_EVENT_BYTES = 256 << 10
+_NEVER_FULL = 1 << 40
 
 
 class EventStream:
     def __init__(self, transport: asyncio.Transport, response: web.StreamResponse) -> None:
-        self._transport, self.response = transport, response
+        self._transport, self._response = transport, response
+        self._allowance = BACKLOG_BYTES
+        self._last_write = time.monotonic()
 
     @classmethod
     async def open(cls, request: web.Request) -> "EventStream":
         if (transport := request.transport) is None:
             raise ConnectionResetError
-        transport.set_write_buffer_limits(BACKLOG_BYTES)
+        transport.set_write_buffer_limits(_NEVER_FULL)
         headers = {hdrs.CONTENT_TYPE: "text/event-stream", hdrs.CACHE_CONTROL: "no-cache", "X-Accel-Buffering": "no"}
         response = web.StreamResponse(headers=headers)
         await response.prepare(request)
@@ -28,16 +33,26 @@ class EventStream:
 
     async def send(self, event: Any) -> None:
         data = b"data: %b\n\n" % to_json(event)
-        behind = self._transport.get_write_buffer_size()
-        if behind + len(data) > BACKLOG_BYTES > len(data):  # one event that is larger still is let through
+        if len(data) > _LARGE_EVENT_BYTES:  # it repeats a large request, and would put even a fast reader behind
+            self._allowance += len(data)
+        if self._transport.get_write_buffer_size() + len(data) > self._allowance:
             self._transport.abort()
             raise ConnectionResetError
-        await self.response.write(data)
+        await self._write(data)
 
     async def wait_for(self, events: "asyncio.Queue[T]") -> T:
+        """Silence is counted from the last write, since a long prefill makes many events and sends none."""
         while True:
             try:
-                async with asyncio.timeout(SILENCE_SECONDS):
+                async with asyncio.timeout(self._last_write + SILENCE_SECONDS - time.monotonic()):
                     return await events.get()
             except TimeoutError:
-                await self.response.write(b":\n\n")
+                await self._write(b":\n\n")
+
+    def end(self) -> web.StreamResponse:
+        self._transport.set_write_buffer_limits()  # the response is not over until the reader has caught up
+        return self._response
+
+    async def _write(self, data: bytes) -> None:
+        self._last_write = time.monotonic()
+        await self._response.write(data)

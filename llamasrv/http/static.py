@@ -6,6 +6,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from llamasrv.errors import NotSupportedError
 from llamasrv.http.service import SERVICE
 
 routes = web.RouteTableDef()
@@ -21,9 +22,12 @@ def _read(root: Path, name: str) -> web.Response:
 
 @routes.get("/{name:.*}")
 async def static_file(request: web.Request) -> web.Response:
-    if (root := request.app[SERVICE].config.path) is None:
+    config, name = request.app[SERVICE].config, request.match_info["name"]
+    if config.webui and not config.path and not name:
+        raise NotSupportedError("the built-in web page is not supported: serve a page of your own with --path")
+    if not config.webui or not config.path:
         raise web.HTTPNotFound
     try:
-        return await asyncio.to_thread(_read, root, request.match_info["name"])
+        return await asyncio.to_thread(_read, config.path, name)
     except (OSError, ValueError):  # a name that no file can have
         raise web.HTTPNotFound from None

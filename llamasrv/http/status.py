@@ -51,6 +51,8 @@ async def props(request: web.Request) -> web.Response:
             "modalities": {"vision": False, "audio": False},
             "endpoint_slots": service.config.slots,
             "endpoint_props": service.config.props,
+            "endpoint_metrics": False,
+            "is_sleeping": False,
             "build_info": f"b{BUILD}-{commit()}",
             "user_name": service.system_prompt.anti_prompt,
             "assistant_name": service.system_prompt.assistant_name,
@@ -77,7 +79,7 @@ def _describe(slot: Slot | None, is_busy: bool) -> dict[str, Any]:
         "n_decoded": generation.predicted if generation else 0,
     }
     task = {"id_task": slot.task.id, "params": slot.task.settings} if slot else {"id_task": -1, "params": {}}
-    return {"is_processing": is_busy, **task, "next_token": [next_token]}
+    return {"speculative": False, "is_processing": is_busy, **task, "next_token": [next_token]}
 
 
 @routes.get("/slots")
@@ -93,7 +95,8 @@ async def slots(request: web.Request) -> web.Response:
 
 
 async def absent(request: web.Request) -> web.Response:
-    raise NotSupportedError("this route is not supported: use /completion, /infill or /embedding")
+    route = request.match_info.route.resource
+    raise NotSupportedError(f"{route and route.canonical} is not supported: use /completion, /infill or /embedding")
 
 
 for _path in _ABSENT_ROUTES:

@@ -7,7 +7,8 @@ import numpy as np
 from llamasrv.engine.generation import Generation, Limits
 from llamasrv.engine.task import Task
 from llamasrv.errors import ContextExceededError, InvalidRequestError, TooLargeError
-from llamasrv.http.responses import to_json
+from llamasrv.http.json_text import to_json
+from llamasrv.http.prompts import Tokens
 from llamasrv.http.schemas import CompletionSettings
 from llamasrv.http.service import Service
 from llamasrv.sampling.sampler import Sampler
@@ -20,6 +21,8 @@ _MOST_REPEATED_BYTES = 256 << 20  # every answer repeats its prompt and its sett
 
 def with_defaults(service: Service, schema: type[Settings], body: dict[str, Any]) -> Settings:
     given = {name: value for name, value in body.items() if value is not None}
+    if type(given.get("logprobs")) is int:  # OpenAI's name for it
+        given.setdefault("n_probs", given["logprobs"])
     return schema.model_validate(service.config.request_defaults | given)
 
 
@@ -46,12 +49,12 @@ def reported_settings(service: Service, settings: CompletionSettings) -> dict[st
 
 
 def check_count(service: Service, count: int, field: str) -> None:
-    if count > service.config.max_queue:
-        raise InvalidRequestError(f"{field}: {count} tasks can never fit the queue of {service.config.max_queue}")
+    if count > (most := service.config.max_queue):
+        raise InvalidRequestError(f"{field}: {count} tasks can never fit the queue of {most} (--max-queue)")
 
 
-def check_length(prompt: list[int], field: str, most: int | None) -> None:
-    if not prompt:
+def check_length(prompt: Tokens, field: str, most: int | None) -> None:
+    if not len(prompt):
         raise InvalidRequestError(f"{field}: must hold at least one token")
     if most is not None and len(prompt) > most:
         message = f"request ({len(prompt)} tokens) exceeds the available context size ({most} tokens)"
@@ -59,7 +62,7 @@ def check_length(prompt: list[int], field: str, most: int | None) -> None:
 
 
 def completion_tasks(
-    service: Service, settings: CompletionSettings, system: list[int], prompts: list[list[int]], *, slides: bool
+    service: Service, settings: CompletionSettings, system: Tokens, prompts: list[Tokens], *, slides: bool
 ) -> list[Task]:
     model, copies = service.loaded, settings.n_cmpl
     window, reported = model.engine.capacity.window, reported_settings(service, settings)
@@ -69,18 +72,18 @@ def completion_tasks(
         raise TooLargeError(f"prompt, n_cmpl: the answers would repeat over {_MOST_REPEATED_BYTES >> 20} MiB of input")
     tasks: list[Task] = []
     for own in prompts:
-        prompt = system + own
+        prompt = np.concatenate([system, own])
         check_length(prompt, "prompt", None if slides else window)
-        tokens, room = np.array(prompt, np.int32), max(1, window - len(prompt))
+        room = max(1, window - len(prompt))
         budget = {-1: model.trained_context, _UNTIL_FULL: room}.get(reported["n_predict"], reported["n_predict"])
         limits = Limits(
             budget if slides else min(budget, room), settings.stop, settings.n_indent, settings.t_max_predict_ms
         )
         for copy in range(copies):
             seed = settings.seed if settings.seed == RANDOM_SEED else settings.seed + copy
-            sampler = Sampler(settings.model_copy(update={"seed": seed}), model.tokenizer, tokens, window)
+            sampler = Sampler(settings.model_copy(update={"seed": seed}), model.tokenizer, prompt, window)
             task = Task(
-                tokens,
+                prompt,
                 Generation(sampler, model.tokenizer, limits),
                 index=len(tasks),
                 n_keep=len(prompt) if settings.n_keep < 0 else settings.n_keep + len(system),

@@ -6,7 +6,8 @@ from aiohttp import web
 
 from llamasrv.fields import Boolean, Fields
 from llamasrv.http.bodies import process_body
-from llamasrv.http.prompts import Prompt, TokenIds, check_ids, encode
+from llamasrv.http.json_text import joined
+from llamasrv.http.prompts import Prompt, TokenIds, Tokens, batches, encode
 from llamasrv.http.responses import json_response
 from llamasrv.http.service import SERVICE
 
@@ -35,15 +36,16 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
 async def tokenize(request: web.Request) -> web.Response:
     tokenizer = request.app[SERVICE].loaded.tokenizer
 
+    def with_pieces(tokens: Tokens) -> list[dict[str, Any]]:
+        return [{"id": token, "piece": _text_or_bytes(tokenizer.pieces[token])} for token in tokens.tolist()]
+
     def answer(body: dict[str, Any]) -> web.Response:
         fields = TokenizeRequest.model_validate(body)
         tokens = encode(
             fields.content, tokenizer, "content", add_special=fields.add_special, parse_special=fields.parse_special
         )
-        if not fields.with_pieces:
-            return json_response({"tokens": tokens})
-        described = {token: {"id": token, "piece": _text_or_bytes(tokenizer.pieces[token])} for token in set(tokens)}
-        return json_response({"tokens": [described[token] for token in tokens]})
+        listed = joined(with_pieces(batch) if fields.with_pieces else batch for batch in batches(tokens))
+        return json_response(b"".join([b'{"tokens":', listed, b"}"]))
 
     return await process_body(request, answer)
 
@@ -53,7 +55,7 @@ async def detokenize(request: web.Request) -> web.Response:
     tokenizer = request.app[SERVICE].loaded.tokenizer
 
     def answer(body: dict[str, Any]) -> web.Response:
-        tokens = check_ids(DetokenizeRequest.model_validate(body).tokens, tokenizer, "tokens")
-        return json_response({"content": tokenizer.decode(tokens)})
+        tokens = encode([DetokenizeRequest.model_validate(body).tokens], tokenizer, "tokens", add_special=False)
+        return json_response({"content": tokenizer.decode(tokens.data)})
 
     return await process_body(request, answer)

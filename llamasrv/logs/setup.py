@@ -19,7 +19,7 @@ class _LibraryHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         fields = {"logger": record.name, "detail": record.getMessage()}
-        if error and type(error).__module__ == "aiohttp.http_exceptions":
+        if type(error).__module__ in ("aiohttp.http_exceptions", "aiohttp.web_protocol"):
             # The client's fault. The error's text quotes the request, and so perhaps a key.
             log.warning("malformed HTTP request", error=type(error).__name__)
         elif record.levelno >= logging.ERROR:
@@ -28,7 +28,7 @@ class _LibraryHandler(logging.Handler):
             log.warning("library warning", **fields)
 
 
-def _log_uncaught(error: BaseException | None) -> None:
+def log_uncaught(error: BaseException | None) -> None:
     log.error("uncaught exception", exception="".join(traceback.format_exception(error)))
 
 
@@ -50,7 +50,7 @@ def start_logging(*, text: bool, verbose: bool, file: Path | None) -> LineWriter
     logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     sys.stdout = sys.stderr  # a stray print must not break a line of JSON
-    sys.excepthook = lambda _, error, __: _log_uncaught(error)
-    threading.excepthook = lambda failure: _log_uncaught(failure.exc_value)
-    sys.unraisablehook = lambda failure: _log_uncaught(failure.exc_value)
+    sys.excepthook = lambda _, error, __: log_uncaught(error)
+    threading.excepthook = lambda failure: log_uncaught(failure.exc_value)
+    sys.unraisablehook = lambda failure: log_uncaught(failure.exc_value)
     return writer
