@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv_kernels.cache_types import CacheTypes
+
 PAGE_TOKENS = 32
 
 
@@ -61,6 +63,7 @@ class Capacity:
     outputs: int
     window: int
     pages: int
+    cache_types: CacheTypes = CacheTypes()  # noqa: RUF009
 
 
 class Backend(Protocol):

@@ -60,7 +60,7 @@ class Matmul:
 
 @dataclass(frozen=True)
 class RopeStore:
-    """Rotate the keys to their positions, and write them and the values to the cache as float16."""
+    """Rotate the keys to their positions, and write them and the values to the cache."""
 
     layer: int
     keys: str

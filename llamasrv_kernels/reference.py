@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Result, Row
+from llamasrv_kernels.cache_types import CacheType, decode, encode
 from llamasrv_kernels.plan import (
     Attention,
     Embed,
@@ -20,12 +21,17 @@ from llamasrv_kernels.plan import (
 Floats = NDArray[np.float64]
 
 
+def _rounded(heads: Floats, kind: CacheType) -> Floats:
+    return decode(encode(heads, kind), heads.shape[-1])
+
+
 class ReferenceBackend:
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
         self._plan = plan
         self._matrices = {weight.name: read_floats(weight).astype(np.float64) for weight in plan.matrices}
         shape = (capacity.pages, PAGE_TOKENS, plan.layers, 2, plan.heads.keys, plan.heads.size)
-        self._cache = np.zeros(shape, np.float16)
+        self._cache = np.zeros(shape)
+        self._types = capacity.cache_types
 
     def run(self, batch: Batch) -> Result:
         self._rearrange(batch)
@@ -68,7 +74,7 @@ class ReferenceBackend:
         for source, target in batch.copies:
             self._cache[target] = self._cache[source]
         for move, entries in zip(batch.moves, moved, strict=True):
-            entries[:, :, 0] = self._plan.heads.rotate(entries[:, :, 0].astype(np.float64), move.shift)
+            entries[:, :, 0] = _rounded(self._plan.heads.rotate(entries[:, :, 0], move.shift), self._types.keys)
             tokens[move.targets] = entries
 
     def _rotate(self, flat: Floats, position: int) -> Floats:
@@ -78,8 +84,8 @@ class ReferenceBackend:
     def _store(self, batch: Batch, row: Row, layer: int, keys: Floats, values: Floats) -> None:
         page, offset = divmod(row.position, PAGE_TOKENS)
         entry = self._cache[batch.pages[row.tail_table + page], offset, layer]
-        entry[0] = self._rotate(keys, row.position)
-        entry[1] = values.reshape(entry[1].shape)
+        entry[0] = _rounded(self._rotate(keys, row.position), self._types.keys)
+        entry[1] = _rounded(values.reshape(entry[1].shape), self._types.values)
 
     def _attend(self, batch: Batch, row: Row, layer: int, query: Floats) -> Floats:
         heads = self._plan.heads
@@ -90,7 +96,7 @@ class ReferenceBackend:
         scores, values = [], []
         for positions, table, query_position in spans:
             pages = np.array(batch.pages)[table + positions // PAGE_TOKENS]
-            seen = self._cache[pages, positions % PAGE_TOKENS, layer].astype(np.float64)
+            seen = self._cache[pages, positions % PAGE_TOKENS, layer]
             seen = seen.repeat(heads.queries // heads.keys, axis=2)  # [token, key or value, query head, size]
             scores.append(np.einsum("hd,thd->th", self._rotate(query, query_position), seen[:, 0]))
             values.append(seen[:, 1])

@@ -6,7 +6,6 @@ Every sum runs in an order fixed by the keys' positions, so no other row can cha
 import math
 from collections.abc import Callable
 from functools import cache
-from operator import add
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import PAGE_TOKENS
+from llamasrv_kernels.cache_types import BLOCK
 from llamasrv_kernels.cpu import simd
 from llamasrv_kernels.cpu.memory import round_up
 from llamasrv_kernels.cpu.native import pointer
@@ -24,17 +24,18 @@ from llamasrv_kernels.cpu.paged import (
     TAIL_START,
     TAIL_TABLE,
     PagedCache,
-    padded_size,
-    rotate,
+    block_bytes,
     row_at,
     slab_at,
 )
+from llamasrv_kernels.cpu.rope import rotate
+from llamasrv_kernels.cpu.softmax import soften
 from llamasrv_kernels.cpu.stage import Arguments, Stage
 from llamasrv_kernels.cpu.tile import zeros
-from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, constant, traced
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, traced
 
 _MOST_HEADS = 4
-_HALVES_BYTES = 2 * LANES
+_LINE_BYTES = 64
 
 
 def _width(heads: int) -> int:
@@ -57,55 +58,44 @@ def _store_totals(heads: int, totals: list[Vec], start: Int, stride: Int) -> Non
         simd.store(cell, total)
 
 
-@traced
-def _add_products(
-    heads: int, totals: list[Vec], factors: Int, stride: Int, halves: Int, gap: Int, upcoming: Int
-) -> list[Vec]:
-    """Add each head's factor times vectors of cached halves, `gap` bytes apart."""
-    cached = [simd.load_halves(halves + gap * i) for i in range(_width(heads))]
-    for i in range(_width(heads)):
-        simd.prefetch(halves + upcoming + gap * i)
+def _add_products(totals: list[Vec], factors: Int, stride: Int, cached: list[Vec]) -> list[Vec]:
+    """Add each head's factor times each of the `cached` vectors."""
+    heads = len(totals) // len(cached)
     pairs = [(simd.broadcast_float(factors + stride * head), vector) for head in range(heads) for vector in cached]
     return [simd.multiply_add(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
 
 
 @traced
-def _lowest() -> Vec:
-    return constant(-math.inf)
+def _add_keys(
+    heads: int, quantized: int, totals: list[Vec], queries: Int, stride: Int, keys: Int, gap: Int, upcoming: Int
+) -> list[Vec]:
+    """Add one block of dimensions to the scores of vectors of keys, `gap` bytes apart."""
+    starts, size = [keys + gap * i for i in range(_width(heads))], LANES * (1 if quantized else 2)
+
+    def load(start: Int, dimension: int) -> Vec:
+        if dimension * size % _LINE_BYTES == 0:
+            simd.prefetch(start + upcoming + dimension * size)
+        if quantized:
+            return simd.load_bytes(start + dimension * size) * simd.load_floats(start + BLOCK * size)
+        return simd.load_halves(start + dimension * size)
+
+    for dimension in range(BLOCK):
+        totals = _add_products(totals, queries + 4 * dimension, stride, [load(start, dimension) for start in starts])
+    return totals
 
 
 @traced
-def _raise_peak(peak: Vec, scores: Int) -> Vec:
-    return simd.maximum(peak, simd.load_floats(scores))
-
-
-@traced
-def _highest_lane(peak: Vec) -> Vec:
-    return simd.fold(simd.maximum, peak)
-
-
-@traced
-def _weigh(total: list[Vec], scores: Int, peak: Vec, scale: Vec) -> list[Vec]:
-    weights = simd.exp((simd.load_floats(scores) - peak) * scale)
-    simd.store(scores, weights)
-    return [total[0] + weights]
-
-
-@traced
-def _store_inverse_sum(target: Int, total: list[Vec]) -> None:
-    simd.store_first(target, constant(1.0) / simd.fold(add, total[0]))
-
-
-@register_jitable
-def _soften(scores: int, count: int, scale: float, inverse_sum: int) -> None:
-    """Turn scores into softmax weights, all but for their division by the sum."""
-    peak, total = _lowest(), zeros(1)
-    for vector in range(scores, scores + 4 * count, VECTOR_BYTES):
-        peak = _raise_peak(peak, vector)
-    peak = _highest_lane(peak)
-    for vector in range(scores, scores + 4 * count, VECTOR_BYTES):
-        total = _weigh(total, vector, peak, scale)
-    _store_inverse_sum(inverse_sum, total)
+def _add_value(
+    heads: int, quantized: int, totals: list[Vec], weights: Int, stride: Int, block: Int, first: Int, upcoming: Int
+) -> list[Vec]:
+    """Add one token's value, from dimension `first` of a block, times each head's weight."""
+    simd.prefetch(block + upcoming)
+    dimensions = [first + i * LANES for i in range(_width(heads))]
+    if quantized:
+        cached = [simd.load_bytes(block + i) * simd.broadcast_float(block + BLOCK) for i in dimensions]
+    else:
+        cached = [simd.load_halves(block + 2 * i) for i in dimensions]
+    return _add_products(totals, weights, stride, cached)
 
 
 @register_jitable
@@ -118,74 +108,86 @@ def _span(row: Any, is_head: int) -> tuple[int, int, int]:
 
 @register_jitable
 def _slab_and_next(a: Any, table: int, page_start: int, end: int, key_head: int) -> tuple[int, int]:
-    """A slab and the distance to the next, which the processor cannot guess."""
+    """A slab and the distance to the next, which the processor cannot guess. After the last come the values."""
     slab = slab_at(a, table, page_start, key_head)
-    return slab, slab_at(a, table, min(page_start + PAGE_TOKENS, end - 1), key_head) - slab
+    if page_start + PAGE_TOKENS >= end:
+        return slab, a.values_start
+    return slab, slab_at(a, table, page_start + PAGE_TOKENS, key_head) - slab
+
+
+@register_jitable
+def _fill(floats: int, start: int, stop: int, value: float) -> None:
+    for i in range(start, stop):
+        pointer(floats, np.float32)[i] = value
+
+
+@register_jitable
+def _store_scaled(target: int, source: int, count: int, factor: int) -> None:
+    scale = pointer(factor, np.float32)[0]
+    for i in range(count):
+        pointer(target, np.float32)[i] = pointer(source, np.float32)[i] * scale
 
 
 @cache
-def _kernel(heads: int) -> Callable[..., None]:
-    cells, span_lanes = heads * _width(heads), _width(heads) * LANES
+def _kernel(heads: int, quantized_keys: int, quantized_values: int) -> Callable[..., None]:
+    cells, lanes = heads * _width(heads), _width(heads) * LANES
+    key_bytes, value_bytes = block_bytes(quantized_keys), block_bytes(quantized_values)
 
-    def attend(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
-        stride, score_stride, size = 4 * a.padded, a.score_stride, a.size
-        queries, mixed, inverse_sums = scratch, scratch + heads * stride, scratch + 2 * heads * stride
+    def attend(a: Arguments, rows: int, first: int, last: int, queries: int) -> None:
+        blocks, size, score_stride, stride = a.blocks, a.size, a.score_stride, 4 * BLOCK * a.blocks
+        mixed, inverse_sums = queries + heads * stride, queries + 2 * heads * stride
         scores = inverse_sums + VECTOR_BYTES
+
+        def score(table: int, begin: int, end: int, key_head: int, origin: int) -> None:
+            """Position p's score goes `4 * p` bytes past `origin`."""
+            for page_start in range(begin // PAGE_TOKENS * PAGE_TOKENS, end, PAGE_TOKENS):
+                slab, upcoming = _slab_and_next(a, table, page_start, end, key_head)
+                for token in range(0, min(PAGE_TOKENS, end - page_start), lanes):
+                    totals, gap = zeros(cells), LANES * blocks * key_bytes
+                    for block in range(blocks):
+                        query, keys = queries + 4 * BLOCK * block, slab + (token * blocks + block * LANES) * key_bytes
+                        totals = _add_keys(heads, quantized_keys, totals, query, stride, keys, gap, upcoming)
+                    _store_totals(heads, totals, origin + 4 * (page_start + token), score_stride)
+
+        def mix(table: int, begin: int, end: int, key_head: int, origin: int) -> None:
+            for page_start in range(begin // PAGE_TOKENS * PAGE_TOKENS, end, PAGE_TOKENS):
+                slab, upcoming = _slab_and_next(a, table, page_start, end, key_head)
+                for i in range(0, size, lanes):
+                    totals = _load_totals(heads, mixed + 4 * i, stride)
+                    for token in range(max(begin - page_start, 0), min(PAGE_TOKENS, end - page_start)):
+                        weight = origin + 4 * (page_start + token)
+                        value = slab + a.values_start + (token * blocks + i // BLOCK) * value_bytes
+                        totals = _add_value(
+                            heads, quantized_values, totals, weight, score_stride, value, i % BLOCK, upcoming
+                        )
+                    _store_totals(heads, totals, mixed + 4 * i, stride)
+
         for item in range(first, last):
             # Neighbouring items share their keys, which so stay in the processor's cache.
             tile, index, key_head = item % a.tiles, item // a.tiles % rows, item // (a.tiles * rows)
-            row = row_at(a, index)
-            first_head, used = key_head * a.group + tile * heads, min(heads, a.group - tile * heads)
-            start = index * a.stride + 4 * first_head * size
+            row, used = row_at(a, index), min(heads, a.group - tile * heads)
+            start = index * a.stride + 4 * (key_head * a.group + tile * heads) * size
+            # Scores take whole pages: the head's, then the tail's.
+            head_count = (row[HEAD] + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
+            shift = head_count - row[TAIL_START] // PAGE_TOKENS * PAGE_TOKENS
+            count = shift + (row[POSITION] // PAGE_TOKENS + 1) * PAGE_TOKENS
 
-            count = 0  # scores take whole pages: the head's, then the tail's
-            for is_head in range(1 if row[HEAD] else 0, -1, -1):
+            for is_head in range(2 if row[HEAD] else 1):
+                for head in range(heads):
+                    query = a.queries + start + 4 * min(head, used - 1) * size
+                    rotate(a, index, is_head, query, queries + head * stride)
                 table, begin, end = _span(row, is_head)
-                for head in range(heads):
-                    rotate(
-                        a, index, is_head, a.queries + start + 4 * min(head, used - 1) * size, queries + head * stride
-                    )
-                origin = count - begin // PAGE_TOKENS * PAGE_TOKENS
-                for page_start in range(count - origin, end, PAGE_TOKENS):
-                    slab, upcoming = _slab_and_next(a, table, page_start, end, key_head)
-                    for token in range(0, min(PAGE_TOKENS, end - page_start), span_lanes):
-                        totals, keys, gap = zeros(cells), slab + 2 * token * a.padded, _HALVES_BYTES * a.padded
-                        for i in range(size):
-                            key = keys + i * _HALVES_BYTES
-                            totals = _add_products(heads, totals, queries + 4 * i, stride, key, gap, upcoming)
-                        _store_totals(heads, totals, scores + 4 * (origin + page_start + token), score_stride)
-                span_end = origin + (end + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
-                for head in range(heads):
-                    unseen = pointer(scores + head * score_stride, np.float32)
-                    for i in range(count, origin + begin):
-                        unseen[i] = -math.inf
-                    for i in range(origin + end, span_end):
-                        unseen[i] = -math.inf
-                count = span_end
-
+                score(table, begin, end, key_head, scores if is_head else scores + 4 * shift)
             for head in range(heads):
-                _soften(scores + head * score_stride, count, a.scale, inverse_sums + 4 * head)
-            for i in range(heads * a.padded):
-                pointer(mixed, np.float32)[i] = 0
-
-            weights = scores
-            for is_head in range(1 if row[HEAD] else 0, -1, -1):
+                _fill(scores + head * score_stride, row[HEAD], shift + row[TAIL_START], -math.inf)
+                _fill(scores + head * score_stride, shift + row[POSITION] + 1, count, -math.inf)
+                soften(scores + head * score_stride, count, a.scale, inverse_sums + 4 * head)
+            _fill(mixed, 0, heads * BLOCK * blocks, 0.0)
+            for is_head in range(2 if row[HEAD] else 1):
                 table, begin, end = _span(row, is_head)
-                for page_start in range(begin // PAGE_TOKENS * PAGE_TOKENS, end, PAGE_TOKENS):
-                    slab, upcoming = _slab_and_next(a, table, page_start, end, key_head)
-                    for i in range(0, size, span_lanes):
-                        totals, values = _load_totals(heads, mixed + 4 * i, stride), slab + a.slab_bytes // 2 + 2 * i
-                        for token in range(max(begin - page_start, 0), min(PAGE_TOKENS, end - page_start)):
-                            weight, value = weights + 4 * token, values + 2 * token * a.padded
-                            totals = _add_products(heads, totals, weight, score_stride, value, _HALVES_BYTES, upcoming)
-                        _store_totals(heads, totals, mixed + 4 * i, stride)
-                    weights += 4 * PAGE_TOKENS
-
+                mix(table, begin, end, key_head, scores if is_head else scores + 4 * shift)
             for head in range(used):
-                out, total = pointer(a.out + start, np.float32), pointer(mixed + head * stride, np.float32)
-                inverse_sum = pointer(inverse_sums, np.float32)[head]
-                for i in range(size):
-                    out[head * size + i] = total[i] * inverse_sum
+                _store_scaled(a.out + start + 4 * head * size, mixed + head * stride, size, inverse_sums + 4 * head)
 
     return attend
 
@@ -197,10 +199,10 @@ def attention_stage(paged: PagedCache, layer: int, queries: NDArray[np.float32],
     score_stride = 4 * (round_up(paged.window, PAGE_TOKENS) + 3 * PAGE_TOKENS)  # the spans' ends cut three pages
     shape = {"group": group, "tiles": tiles, "score_stride": score_stride, "scale": paged.heads.size**-0.5}
     return Stage(
-        _kernel(heads),
+        _kernel(heads, *paged.quantized),
         paged.arguments(layer) | shape | {"queries": queries, "out": out, "stride": out.strides[0]},
         reads=(queries, paged.pool, paged.turns),
         writes=(out,),
         parts=paged.heads.keys * tiles,
-        scratch_bytes=heads * (8 * padded_size(paged.heads) + score_stride) + VECTOR_BYTES,
+        scratch_bytes=heads * (8 * BLOCK * paged.blocks + score_stride) + VECTOR_BYTES,
     )

@@ -12,11 +12,13 @@ from llamasrv_kernels.cpu.float_product import float_product_stage
 from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding
 from llamasrv_kernels.cpu.matrix import FloatMatrix, load_matrices
 from llamasrv_kernels.cpu.memory import allocate, round_up
-from llamasrv_kernels.cpu.paged import TOKEN, PagedCache, store_stage, turns_stage
+from llamasrv_kernels.cpu.paged import TOKEN, PagedCache
 from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
+from llamasrv_kernels.cpu.rope import turns_stage
 from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
 from llamasrv_kernels.cpu.rowwise import Buffer, activation_stage, gather_stage, norm_stage
 from llamasrv_kernels.cpu.stage import Stage
+from llamasrv_kernels.cpu.store import store_stage
 from llamasrv_kernels.cpu.tracing import LANES
 from llamasrv_kernels.cpu.workers import Workers
 from llamasrv_kernels.plan import (
@@ -36,8 +38,8 @@ from llamasrv_kernels.plan import (
 
 
 def _buffer(rows: int, width: int) -> Buffer:
-    """Kernels work in whole tiles and vectors, and may read one vector past the last row."""
-    return allocate((round_up(rows, TILE_TOKENS) + 1, round_up(width, LANES)), np.float32)
+    """Kernels work in whole tiles and vectors."""
+    return allocate((round_up(rows, TILE_TOKENS), round_up(width, LANES)), np.float32)
 
 
 class _Buffers(dict[str, Buffer]):

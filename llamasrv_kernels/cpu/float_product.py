@@ -10,11 +10,11 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
-from llamasrv_kernels.cpu.layout import TILE_TOKENS
+from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS
 from llamasrv_kernels.cpu.matrix import FloatMatrix
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tile import CHUNK_TOKENS, output_arguments, write_tile, zeros
-from llamasrv_kernels.cpu.tracing import LANES, Int, Vec, traced
+from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, traced
 
 _LOADS = {Type.F32: simd.load_floats, Type.F16: simd.load_halves, Type.BF16: simd.load_bfloats}
 _PREFETCH_BYTES = 2048
@@ -28,23 +28,26 @@ def _add_column(type_id: int, totals: list[Vec], weights: Int, source: Int, stri
 
 
 @register_jitable(inline="always")
-def _multiply_tile(type_id: int, a: Any, band: int, token: int, totals: Any) -> None:
+def _multiply_tile(type_id: int, count: int, a: Any, band: int, token: int, target: int) -> None:
     weights, source = a.values + band * a.columns * a.column_bytes, a.source + token * a.stride
+    totals = zeros(count)
     for column in range(a.columns):
         totals = _add_column(type_id, totals, weights + column * a.column_bytes, source + 4 * column, a.stride)
-    write_tile(a, band, token, totals)
+    store_totals(target, totals)
 
 
 @cache
 def _kernel(type_id: int) -> Callable[..., None]:
-    def multiply(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    def multiply(a: Arguments, rows: int, first: int, last: int, totals: int) -> None:
         for item in range(first, last):
             band, start = item % a.bands, item // a.bands * CHUNK_TOKENS
-            for token in range(start, min(start + CHUNK_TOKENS, rows), TILE_TOKENS):
-                if token == rows - 1:
-                    _multiply_tile(type_id, a, band, token, zeros(1))
+            tokens = min(CHUNK_TOKENS, rows - start)
+            for t in range(0, tokens, TILE_TOKENS):
+                if t == tokens - 1:
+                    _multiply_tile(type_id, 1, a, band, start + t, totals + t * VECTOR_BYTES)
                 else:
-                    _multiply_tile(type_id, a, band, token, zeros(TILE_TOKENS))
+                    _multiply_tile(type_id, TILE_TOKENS, a, band, start + t, totals + t * VECTOR_BYTES)
+            write_band(a, band, start, tokens, totals)
 
     return multiply
 
@@ -66,4 +69,5 @@ def float_product_stage(
         writes=(out,),
         parts=matrix.bands,
         tile_rows=CHUNK_TOKENS,
+        scratch_bytes=TOTALS_BYTES,
     )

@@ -22,6 +22,7 @@ UNIT_WEIGHTS = 4 * UNIT_WORDS
 HALVES_BYTES = 2 * LANES
 PLANES = 4  # units take turns among this many regions, because one stream of reads cannot fill the memory bus
 TILE_TOKENS = 4  # tokens that share each unpacked word; more would not fit in AVX2's registers
+CHUNK_TOKENS = 64  # tokens whose activations stay in the second-level cache while the weights stream past
 
 Offset = TypeVar("Offset", int, Int)
 
@@ -59,7 +60,7 @@ def unit_offset(unit: Offset, unit_bytes: int, plane_bytes: Offset) -> Offset:
 class Rounding:
     """The record for one block of one token's activations: int8 quants, their step, and sums that products need.
 
-    The records of `TILE_TOKENS` tokens lie side by side, block after block.
+    The records of a chunk of tokens lie side by side, block after block.
     """
 
     block: int

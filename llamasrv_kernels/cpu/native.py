@@ -20,7 +20,10 @@ write = types.ExternalFunction("write", types.intp(types.int32, types.intp, type
 
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Typed:
-    """The memory at `address`, to be indexed as an array of `dtype`."""
+    """The memory at `address`, to be indexed as an array of `dtype`.
+
+    Never store through it in a function that has closures or inlined calls: there Numba drops the store as dead.
+    """
     kind = types.CPointer(dtype.dtype)
     return kind(types.intp, dtype), lambda context, b, _, args: b.inttoptr(args[0], context.get_value_type(kind))
 

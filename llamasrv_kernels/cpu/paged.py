@@ -1,89 +1,97 @@
-"""The cache's memory, the table of the batch's rows, and the kernels that rotate keys and store them.
+"""The cache's memory and the table of the batch's rows, as Python fills them and as kernels find them."""
 
-A page holds [layer, key head] slabs of float16. A slab is keys as [half of the page, dimension, 16 tokens], so
-that one vector scores 16 tokens, followed by values as [token, dimension].
-"""
-
-import math
 from typing import Any
 
 import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Row
-from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Move, Row
+from llamasrv_kernels.cache_types import BLOCK, CacheType, CacheTypes, decode, encode
 from llamasrv_kernels.cpu.memory import allocate, round_up
 from llamasrv_kernels.cpu.native import pointer
-from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tracing import LANES, Int, traced
+from llamasrv_kernels.cpu.tracing import LANES
 from llamasrv_kernels.plan import Heads, Plan
 
 TOKEN, POSITION, HEAD, TAIL_START, HEAD_TABLE, TAIL_TABLE = range(len(Row._fields))
 _ROW_BYTES = 8 * len(Row._fields)
 
 
-def padded_size(heads: Heads) -> int:
-    return round_up(heads.size, 2 * LANES)
+def _block(kind: CacheType, *tokens: int) -> np.dtype[np.void]:
+    if kind == "f16":
+        return np.dtype([("cells", np.float16, (BLOCK, *tokens))])
+    return np.dtype([("cells", np.int8, (BLOCK, *tokens)), ("steps", np.float32, tokens)])
 
 
-def page_bytes(plan: Plan) -> int:
-    return plan.layers * plan.heads.keys * 2 * PAGE_TOKENS * padded_size(plan.heads) * 2
+def block_bytes(quantized: int) -> int:
+    """For one token."""
+    return _block("q8_0" if quantized else "f16").itemsize
+
+
+def _slab(heads: Heads, types: CacheTypes) -> np.dtype[np.void]:
+    """A page's part for one layer and key head. Keys lie with 16 tokens across a vector, which so scores them all."""
+    blocks = round_up(heads.size, BLOCK) // BLOCK
+    keys = ("keys", _block(types.keys, LANES), (PAGE_TOKENS // LANES, blocks))
+    return np.dtype([keys, ("values", _block(types.values), (PAGE_TOKENS, blocks))])
+
+
+def page_bytes(plan: Plan, types: CacheTypes) -> int:
+    return plan.layers * plan.heads.keys * _slab(plan.heads, types).itemsize
 
 
 class PagedCache:
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
-        self.heads, self.window = plan.heads, capacity.window
-        shape = (capacity.pages, plan.layers, plan.heads.keys, 2 * PAGE_TOKENS * padded_size(plan.heads))
-        self.pool = allocate(shape, np.float16, huge_pages=True)
+        self.heads, self.window, self.types = plan.heads, capacity.window, capacity.cache_types
+        self.quantized = (int(self.types.keys != "f16"), int(self.types.values != "f16"))
+        self.blocks = round_up(plan.heads.size, BLOCK) // BLOCK
+        self._slab = _slab(plan.heads, self.types)
+        self.pool = allocate((capacity.pages, plan.layers, plan.heads.keys, self._slab.itemsize), huge_pages=True)
         self.rows = np.zeros((capacity.rows, len(Row._fields)), np.int64)
         self.turns = np.zeros((capacity.rows, 2, len(plan.heads.frequencies), 2), np.float32)
         """[row, at its true position or as the head sees it, pair, cosine or sine]"""
-        self._table_address = np.zeros(1, np.int64)
+        self._table = allocate((capacity.rows * (capacity.window // PAGE_TOKENS + 5),), np.int64)
 
     def begin(self, batch: Batch) -> None:
         # Moves go layer by layer, so that only one layer of them is ever held aside.
         for layers in np.split(self.pool, self.pool.shape[1], axis=1) if batch.moves else [self.pool]:
-            self._rearrange(layers, batch)
+            moved = [self._read(layers, move) for move in batch.moves]
+            for source, target in batch.copies:
+                layers[target] = layers[source]
+            for move, entries in zip(batch.moves, moved, strict=True):
+                self._write(layers, move, *entries)
         self.rows[: len(batch.rows)] = batch.rows
-        self._table = np.array(batch.pages, np.int64)
-        self._table_address[0] = self._table.ctypes.data
-
-    def _rearrange(self, pool: NDArray[np.float16], batch: Batch) -> None:
-        moved = [[part[place] for part, place in self._locate(pool, move.sources)] for move in batch.moves]
-        for source, target in batch.copies:
-            pool[target] = pool[source]
-        for move, (keys, values) in zip(batch.moves, moved, strict=True):
-            turned = self.heads.rotate(keys.astype(np.float64), move.shift)
-            for (part, place), entries in zip(self._locate(pool, move.targets), (turned, values), strict=True):
-                part[place] = entries
-
-    def _locate(self, pool: NDArray[np.float16], tokens: list[int]) -> list[tuple[NDArray[np.float16], Any]]:
-        """For keys and values: a view of `pool`, and the index that gives `tokens` as [token, layer, head, size]."""
-        pages, places = np.divmod(tokens, PAGE_TOKENS)
-        keys, values = np.split(pool, 2, axis=-1)
-        keys = keys.reshape(*pool.shape[:3], PAGE_TOKENS // LANES, -1, LANES)
-        values = values.reshape(*pool.shape[:3], PAGE_TOKENS, -1)
-        size = self.heads.size
-        return [
-            (keys, np.s_[pages, :, :, places // LANES, :size, places % LANES]),
-            (values, np.s_[pages, :, :, places, :size]),
-        ]
+        self._table[: len(batch.pages)] = batch.pages
 
     def arguments(self, layer: int) -> dict[str, Any]:
         return {
             "rows": self.rows,
-            "table_address": self._table_address,
+            "table": self._table,
             "slabs": self.pool[0, layer],
             "page_bytes": self.pool.strides[0],
-            "slab_bytes": self.pool.strides[2],
+            "slab_bytes": self._slab.itemsize,
+            "values_start": self._slab["keys"].itemsize,
             "turns": self.turns,
             "pairs": len(self.heads.frequencies),
             "adjacent_pairs": int(self.heads.adjacent_pairs),
             "key_heads": self.heads.keys,
             "size": self.heads.size,
-            "padded": padded_size(self.heads),
+            "blocks": self.blocks,
         }
+
+    def _read(self, layers: NDArray[np.uint8], move: Move) -> tuple[dict[str, NDArray[Any]], NDArray[np.void]]:
+        slabs, (pages, places) = layers.view(self._slab)[..., 0], np.divmod(move.sources, PAGE_TOKENS)
+        names = slabs["keys"].dtype.names or ()
+        stored = {name: slabs["keys"][name][pages, :, :, places // LANES, ..., places % LANES] for name in names}
+        turned = self.heads.rotate(decode(stored, self.heads.size), move.shift)
+        return encode(turned, self.types.keys), slabs["values"][pages, :, :, places]
+
+    def _write(
+        self, layers: NDArray[np.uint8], move: Move, keys: dict[str, NDArray[Any]], values: NDArray[np.void]
+    ) -> None:
+        slabs, (pages, places) = layers.view(self._slab)[..., 0], np.divmod(move.targets, PAGE_TOKENS)
+        for name, part in keys.items():
+            slabs["keys"][name][pages, :, :, places // LANES, ..., places % LANES] = part
+        slabs["values"][pages, :, :, places] = values
 
 
 @register_jitable
@@ -93,73 +101,5 @@ def row_at(a: Any, row: int) -> Any:
 
 @register_jitable
 def slab_at(a: Any, table: int, position: int, key_head: int) -> Any:
-    page = pointer(pointer(a.table_address, np.int64)[0], np.int64)[table + position // PAGE_TOKENS]
+    page = pointer(a.table, np.int64)[table + position // PAGE_TOKENS]
     return a.slabs + page * a.page_bytes + key_head * a.slab_bytes
-
-
-@register_jitable
-def _turn(source: Any, target: Any, i: int, j: int, cosine: float, sine: float) -> None:
-    x, y = source[i], source[j]
-    target[i], target[j] = x * cosine - y * sine, x * sine + y * cosine
-
-
-@register_jitable
-def rotate(a: Any, row: int, for_head: int, source_address: int, target_address: int) -> None:
-    turns = pointer(a.turns + (2 * row + for_head) * a.pairs * 8, np.float32)
-    source, target = pointer(source_address, np.float32), pointer(target_address, np.float32)
-    if a.adjacent_pairs:
-        for pair in range(a.pairs):
-            _turn(source, target, 2 * pair, 2 * pair + 1, turns[2 * pair], turns[2 * pair + 1])
-    else:
-        for pair in range(a.pairs):
-            _turn(source, target, pair, a.pairs + pair, turns[2 * pair], turns[2 * pair + 1])
-    for i in range(2 * a.pairs, a.size):
-        target[i] = source[i]
-
-
-def _find_turns(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
-    for index in range(first, last):
-        row = row_at(a, index)
-        for for_head in range(2 if row[HEAD] else 1):
-            position = row[POSITION] - for_head * (row[TAIL_START] - row[HEAD])
-            turns = pointer(a.turns + (2 * index + for_head) * a.pairs * 8, np.float32)
-            for pair in range(a.pairs):
-                angle = position * pointer(a.frequencies, np.float64)[pair]  # float64: positions have no bound
-                turns[2 * pair], turns[2 * pair + 1] = math.cos(angle), math.sin(angle)
-
-
-def turns_stage(cache: PagedCache) -> Stage:
-    frequencies = np.array(cache.heads.frequencies)
-    return Stage(_find_turns, {**cache.arguments(0), "frequencies": frequencies}, reads=(), writes=(cache.turns,))
-
-
-@traced
-def _to_halves(source: Int, target: Int) -> None:
-    simd.store_halves(target, simd.load_floats(source))
-
-
-def _store(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
-    for index in range(first, last):
-        row = row_at(a, index)
-        place = row[POSITION] % PAGE_TOKENS
-        for key_head in range(a.key_heads):
-            slab = slab_at(a, row[TAIL_TABLE], row[POSITION], key_head)
-            start = index * a.stride + 4 * key_head * a.size
-            rotate(a, index, 0, a.keys + start, scratch)
-            value = slab + a.slab_bytes // 2 + 2 * place * a.padded
-            for i in range(0, a.size, LANES):  # what this copies past `size` is never part of a result
-                _to_halves(scratch + 4 * i, scratch + 2 * i)
-                _to_halves(a.values + start + 4 * i, value + 2 * i)
-            key = pointer(slab + 2 * (place // LANES * LANES * a.padded + place % LANES), np.uint16)
-            for i in range(a.size):
-                key[i * LANES] = pointer(scratch, np.uint16)[i]
-
-
-def store_stage(cache: PagedCache, layer: int, keys: NDArray[np.float32], values: NDArray[np.float32]) -> Stage:
-    return Stage(
-        _store,
-        {**cache.arguments(layer), "keys": keys, "values": values, "stride": keys.strides[0]},
-        reads=(keys, values, cache.turns),
-        writes=(cache.pool,),
-        scratch_bytes=4 * padded_size(cache.heads),
-    )

@@ -1,127 +1,107 @@
 """Quantized weights times int8 activations. Sums within a block are exact integers."""
 
 from collections.abc import Callable
-from functools import cache, reduce
-from operator import or_
-from typing import Any
+from functools import cache
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
-from llamasrv_kernels.cpu.layout import HALVES_BYTES, TILE_TOKENS, UNIT_WORDS, Layout, Piece, layout_of, unit_offset
+from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS, layout_of
 from llamasrv_kernels.cpu.matrix import QuantizedMatrix
-from llamasrv_kernels.cpu.rounding import first_record
+from llamasrv_kernels.cpu.panel import EACH_SHORT, ExpandedPanel, Panel, StoredPanel
+from llamasrv_kernels.cpu.rounding import locate_records
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tile import CHUNK_TOKENS, output_arguments, write_tile, zeros
+from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, traced
 
-_EACH_BYTE, _EACH_SHORT = 0x01010101, 0x00010001
-_PREFETCH_BYTES = 512
+_TOKENS_WORTH_EXPANDING = 10
 
 
-def _load_word(start: Int, pieces: list[Piece]) -> Vec:
-    def load(piece: Piece) -> Vec:
-        stored = simd.load_ints(start + piece.vector * VECTOR_BYTES)
-        shift = piece.source - piece.target
-        moved = stored >> shift if shift >= 0 else stored << -shift
-        return moved & ((1 << piece.width) - 1 << piece.target) * _EACH_BYTE
-
-    return reduce(or_, map(load, pieces))
-
-
-def _load_scale(layout: Layout, head: Int, group: int) -> Vec:
-    """A group's scale, in both shorts of each lane."""
-    field = layout.format.scales
-    if not field:
-        return constant(_EACH_SHORT)
-    word, zero = _load_word(head + layout.factors_start, layout.factor_pieces[group // 4]), field.zero
-    if field.signed:
-        word, zero = word ^ 128 * _EACH_BYTE, 128
-    return simd.add_shorts(simd.bytes_to_shorts(word, group % 4, group % 4), (-zero & 0xFFFF) * _EACH_SHORT)
-
-
-def _scaled_products(layout: Layout, head: Int, units: list[Int], records: list[Int]) -> list[Vec]:
+def _scaled_products(panel: Panel, records: list[Int]) -> list[Vec]:
     """For each token, the block's sum of `scale * quant * activation`."""
-    stored, rounding = layout.format, layout.rounding
+    layout, rounding = panel.layout, panel.layout.rounding
     totals = [constant(0)] * len(records)
-    for first in range(0, stored.block // 4, layout.run_words):
-        group = 4 * first // stored.group
+    for first in range(0, rounding.block // 4, layout.run_words):
+        group = 4 * first // rounding.group
         starts = [record + rounding.extras + 4 * group for record in records]
         shorts = [simd.broadcast_int(start) if rounding.zero else constant(0) for start in starts]
         for word in range(first, first + layout.run_words):
-            if word % UNIT_WORDS == 0 and _PREFETCH_BYTES:
-                for line in range(0, layout.unit_bytes, VECTOR_BYTES):
-                    simd.prefetch(units[word // UNIT_WORDS] + line + _PREFETCH_BYTES)
-            quants = _load_word(units[word // UNIT_WORDS], layout.quant_pieces[word % UNIT_WORDS])
-            if stored.codebook:
-                quants = simd.look_up(stored.codebook, quants)
+            quants = panel.quants(word)
             for t, record in enumerate(records):
                 products = simd.dot_bytes(quants, simd.broadcast_int(record + 4 * word), left_is_signed=layout.signed)
                 shorts[t] = products if layout.signed else simd.settled(simd.add_shorts(shorts[t], products))
                 if word == first + layout.run_words - 1:
-                    totals[t] = simd.settled(totals[t] + simd.dot_shorts(shorts[t], _load_scale(layout, head, group)))
+                    scale = panel.scale(group) if layout.format.scales else EACH_SHORT
+                    totals[t] = simd.settled(totals[t] + simd.dot_shorts(shorts[t], scale))
     return totals
 
 
-def _min_products(layout: Layout, head: Int, record: Int) -> Vec:
+def _min_products(panel: Panel, record: Int) -> Vec:
     """The block's sum of `min * activation`."""
-    sums = record + layout.rounding.extras
-    if not layout.format.mins:
+    sums = record + panel.layout.rounding.extras
+    if not panel.layout.format.mins:
         return simd.dot_shorts(simd.broadcast_int(sums), 1)
     total = constant(0)
-    for group in range(0, layout.groups, 2):
-        word = _load_word(head + layout.factors_start, layout.factor_pieces[(layout.groups + group) // 4])
-        mins = simd.bytes_to_shorts(word, group % 4, group % 4 + 1)
-        total -= simd.dot_shorts(mins, simd.broadcast_int(sums + 2 * group))
+    for pair in range(panel.layout.groups // 2):
+        total -= simd.dot_shorts(panel.mins(pair), simd.broadcast_int(sums + 4 * pair))
     return total
 
 
-@traced
-def _add_panel(
-    type_id: int, totals: list[Vec], heads: Int, planes: Int, plane_bytes: Int, panel: Int, first: Int
-) -> list[Vec]:
-    layout = layout_of(type_id)
-    head = heads + panel * layout.head_bytes
-    if _PREFETCH_BYTES:
-        for line in range(0, layout.head_bytes, VECTOR_BYTES):
-            simd.prefetch(head + line + _PREFETCH_BYTES)
-    units = [
-        planes + unit_offset(panel * layout.units + u, layout.unit_bytes, plane_bytes) for u in range(layout.units)
-    ]
-    records = [first + t * layout.rounding.size for t in range(len(totals))]
-    results = []
-    for total, record, products in zip(totals, records, _scaled_products(layout, head, units, records), strict=True):
-        value = simd.to_floats(products) * simd.load_halves(head)
+def _add_block(panel: Panel, tokens: int, first_record: Int, totals: Int) -> None:
+    layout = panel.layout
+    records = [first_record + t * layout.rounding.size for t in range(tokens)]
+    for t, products in enumerate(_scaled_products(panel, records)):
+        value = simd.to_floats(products) * panel.half(0)
         if layout.format.dmin is not None:
-            offsets = simd.to_floats(_min_products(layout, head, record))
-            value = simd.multiply_add(offsets, simd.load_halves(head + HALVES_BYTES), value)
-        results.append(simd.multiply_add(value, simd.broadcast_float(record + layout.rounding.step), total))
-    return results
+            value = simd.multiply_add(simd.to_floats(_min_products(panel, records[t])), panel.half(1), value)
+        step, total = simd.broadcast_float(records[t] + layout.rounding.step), totals + t * VECTOR_BYTES
+        simd.store(total, simd.multiply_add(value, step, simd.load_floats(total)))
 
 
-@register_jitable(inline="always")
-def _multiply_tile(type_id: int, size: int, a: Any, band: int, token: int, totals: Any) -> None:
-    record = first_record(a.records, token, a.blocks, size)
-    for panel in range(band * a.blocks, (band + 1) * a.blocks):
-        totals = _add_panel(type_id, totals, a.heads, a.planes, a.plane_bytes, panel, record)
-        record += TILE_TOKENS * size
-    write_tile(a, band, token, totals)
+@traced
+def _add_stored(type_id: int, tokens: int, weights: list[Int], index: Int, record: Int, totals: Int) -> None:
+    _add_block(StoredPanel(layout_of(type_id), weights, index), tokens, record, totals)
+
+
+@traced
+def _expand(type_id: int, weights: list[Int], index: Int, expanded: Int) -> None:
+    layout = layout_of(type_id)
+    ExpandedPanel(layout, expanded).fill(StoredPanel(layout, weights, index))
+
+
+@traced
+def _add_expanded(type_id: int, expanded: Int, record: Int, totals: Int) -> None:
+    _add_block(ExpandedPanel(layout_of(type_id), expanded), TILE_TOKENS, record, totals)
 
 
 @cache
 def _kernel(type_id: int) -> Callable[..., None]:
     size = layout_of(type_id).rounding.size
 
-    def multiply(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    def multiply(a: Arguments, rows: int, first: int, last: int, totals: int) -> None:
+        weights, blocks, expanded = (a.heads, a.planes, a.plane_bytes), a.blocks, totals + TOTALS_BYTES
         for item in range(first, last):
             band, start = item % a.bands, item // a.bands * CHUNK_TOKENS
-            for token in range(start, min(start + CHUNK_TOKENS, rows), TILE_TOKENS):
-                if token == rows - 1:
-                    _multiply_tile(type_id, size, a, band, token, zeros(1))
-                else:
-                    _multiply_tile(type_id, size, a, band, token, zeros(TILE_TOKENS))
+            tokens, panels = min(CHUNK_TOKENS, rows - start), range(band * blocks, (band + 1) * blocks)
+            record, gap = locate_records(a.records, start, rows, blocks, size)
+            for t in range(0, tokens, TILE_TOKENS):
+                store_totals(totals + t * VECTOR_BYTES, zeros(TILE_TOKENS))
+            if tokens >= _TOKENS_WORTH_EXPANDING:
+                for panel in panels:
+                    _expand(type_id, weights, panel, expanded)
+                    for t in range(0, tokens, TILE_TOKENS):
+                        _add_expanded(type_id, expanded, record + t * size, totals + t * VECTOR_BYTES)
+                    record += gap
+            else:
+                tiled = (tokens + TILE_TOKENS - 2) // TILE_TOKENS * TILE_TOKENS  # a last lone token needs no tile
+                for panel in panels:
+                    for t in range(0, tiled, TILE_TOKENS):
+                        _add_stored(type_id, TILE_TOKENS, weights, panel, record + t * size, totals + t * VECTOR_BYTES)
+                    if tiled < tokens:
+                        _add_stored(type_id, 1, weights, panel, record + tiled * size, totals + tiled * VECTOR_BYTES)
+                    record += gap
+            write_band(a, band, start, tokens, totals)
 
     return multiply
 
@@ -141,4 +121,5 @@ def quantized_product_stage(
         writes=(out,),
         parts=matrix.bands,
         tile_rows=CHUNK_TOKENS,
+        scratch_bytes=TOTALS_BYTES + ExpandedPanel.MOST_BYTES,
     )

@@ -9,33 +9,42 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
-from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding, layout_of
+from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS, Rounding, layout_of
 from llamasrv_kernels.cpu.memory import allocate, round_up
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, constant, traced
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, constant, traced
 
 
 def allocate_records(rounding: Rounding, rows: int, blocks: int) -> NDArray[np.uint8]:
-    return allocate((round_up(rows, TILE_TOKENS) // TILE_TOKENS, blocks, TILE_TOKENS, rounding.size))
+    return allocate((round_up(rows, TILE_TOKENS), blocks, rounding.size))
 
 
 @register_jitable
-def first_record(records: int, token: int, blocks: int, size: int) -> int:
-    return records + (token // TILE_TOKENS * blocks * TILE_TOKENS + token % TILE_TOKENS) * size
+def locate_records(records: int, token: int, rows: int, blocks: int, size: int) -> tuple[int, int]:
+    """A token's first record, and the distance to its next."""
+    start = token // CHUNK_TOKENS * CHUNK_TOKENS
+    tiles = (min(CHUNK_TOKENS, rows - start) + TILE_TOKENS - 1) // TILE_TOKENS
+    return records + (start * blocks + token - start) * size, tiles * TILE_TOKENS * size
+
+
+def store_rounded(values: list[Vec], target: Int, step: Int) -> list[Vec]:
+    """Write a block as int8, and the step that scales it back. Gives the integers."""
+    # Magnitudes order like their bits. Compared so, a NaN wins, and reaches the output through the step.
+    magnitudes = [simd.as_ints(value) & 0x7FFFFFFF for value in values]
+    peak = simd.as_floats(simd.fold(simd.maximum, reduce(simd.maximum, magnitudes)))
+    simd.store_first(step, peak / 127.0)
+    inverse = constant(127.0) / simd.maximum(peak, 1e-30)
+    quants = [simd.round_to_ints(value * inverse) for value in values]
+    for i, vector in enumerate(quants):
+        simd.store_bytes(target + i * LANES, vector)
+    return quants
 
 
 @traced
 def _round_block(type_id: int, source: Int, record: Int) -> None:
     rounding = layout_of(type_id).rounding
     values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(rounding.block // LANES)]
-    # Magnitudes order like their bits. Compared so, a NaN wins, and reaches the output through the step.
-    magnitudes = [simd.as_ints(value) & 0x7FFFFFFF for value in values]
-    peak = simd.as_floats(simd.fold(simd.maximum, reduce(simd.maximum, magnitudes)))
-    simd.store_first(record + rounding.step, peak / 127.0)
-    inverse = constant(127.0) / simd.maximum(peak, 1e-30)
-    quants = [simd.round_to_ints(value * inverse) for value in values]
-    for i, vector in enumerate(quants):
-        simd.store_bytes(record + i * LANES, vector)
+    quants = store_rounded(values, record, record + rounding.step)
     per_group = rounding.group // LANES
     for group in range(rounding.block // rounding.group):
         sums = reduce(add, quants[group * per_group :][:per_group])
@@ -53,10 +62,10 @@ def _kernel(type_id: int) -> Callable[..., None]:
 
     def round_rows(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
         for row in range(first, last):
-            record = first_record(a.records, row, a.blocks, size)
+            record, gap = locate_records(a.records, row, rows, a.blocks, size)
             for block in range(a.blocks):
                 source = a.source + row * a.stride + block * block_bytes
-                _round_block(type_id, source, record + block * TILE_TOKENS * size)
+                _round_block(type_id, source, record + block * gap)
 
     return round_rows
 

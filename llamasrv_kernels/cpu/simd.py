@@ -47,6 +47,12 @@ def _viewed_as(kind: Any, function: Callable[..., Any], *operands: Vec | int) ->
     return each(lambda *registers: cast(function(*(cast(r, kind) for r in registers)), INTS), *operands)
 
 
+def _pin(register: Any, *, side_effect: bool) -> Any:
+    """The same value, through an empty instruction that LLVM cannot see into."""
+    kind = ir.FunctionType(register.type, [register.type])
+    return emit().asm(kind, "", "=x,0", [register], side_effect=side_effect) if AVX2 else register
+
+
 # Memory
 
 
@@ -70,6 +76,11 @@ def load_ints(address: Int) -> Vec:
 
 def load_floats(address: Int) -> Vec:
     return Vec(_load(address, FLOATS, 4))
+
+
+def load_bytes(address: Int) -> Vec:
+    """Signed bytes, as floats."""
+    return Vec([emit().sitofp(register, FLOATS) for register in _load(address, ir.VectorType(I8, REGISTER_LANES), 1)])
 
 
 def _load_shorts(address: Int) -> Vec:
@@ -96,7 +107,9 @@ def broadcast_float(address: Int) -> Vec:
 
 
 def broadcast_int(address: Int) -> Vec:
-    return repeat(emit().load(_pointer(address, I32), align=1))
+    # Pinned as floats, because AMD's integer broadcast takes an arithmetic port, and the float one does not.
+    pinned = _pin(broadcast_float(address).registers[0], side_effect=False)
+    return as_ints(Vec([pinned] * REGISTERS))
 
 
 def store(address: Int, vector: Vec) -> None:
@@ -256,6 +269,4 @@ def dot_shorts(left: Vec, right: Vec | int) -> Vec:
 
 def settled(vector: Vec) -> Vec:
     """Have `vector` computed by this point. LLVM otherwise reorders long integer sums until they spill."""
-    if not AVX2:
-        return vector
-    return each(lambda r: emit().asm(ir.FunctionType(r.type, [r.type]), "", "=x,0", [r], side_effect=True), vector)
+    return each(lambda r: _pin(r, side_effect=True), vector)

@@ -1,4 +1,4 @@
-"""What the quantized and the float products share: a tile of 16 weight rows by a few tokens."""
+"""What the quantized and the float products share: totals for a band of 16 weight rows, one vector for each token."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.cpu.layout import CHUNK_TOKENS
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, traced
 
-CHUNK_TOKENS = 64  # their activations stay in the second-level cache while the weights stream past
+TOTALS_BYTES = CHUNK_TOKENS * VECTOR_BYTES
 
 
 def output_arguments(out: NDArray[np.float32], bias: NDArray[np.float32], accumulate: bool) -> dict[str, Any]:
@@ -22,20 +23,20 @@ def zeros(count: int) -> list[Vec]:
 
 
 @traced
-def _add_rows(totals: list[Vec], start: Int, stride: Int) -> list[Vec]:
-    return [total + simd.load_floats(start + stride * t) for t, total in enumerate(totals)]
+def store_totals(address: Int, totals: list[Vec]) -> None:
+    for t, total in enumerate(totals):
+        simd.store(address + t * VECTOR_BYTES, total)
 
 
 @traced
-def store_rows(totals: list[Vec], start: Int, stride: Int) -> None:
-    for t, total in enumerate(totals):
-        simd.store(start + stride * t, total)
+def _store_sum(target: Int, first: Int, second: Int) -> None:
+    simd.store(target, simd.load_floats(first) + simd.load_floats(second))
 
 
 @register_jitable(inline="always")
-def write_tile(a: Any, band: int, token: int, totals: Any) -> None:
-    out = a.out + token * a.out_stride + band * VECTOR_BYTES
-    totals = _add_rows(totals, a.bias + band * VECTOR_BYTES, 0)
-    if a.accumulate:
-        totals = _add_rows(totals, out, a.out_stride)
-    store_rows(totals, out, a.out_stride)
+def write_band(a: Any, band: int, first_token: int, tokens: int, totals: int) -> None:
+    for t in range(tokens):
+        total, out = totals + t * VECTOR_BYTES, a.out + (first_token + t) * a.out_stride + band * VECTOR_BYTES
+        if a.accumulate:
+            _store_sum(total, total, out)
+        _store_sum(out, total, a.bias + band * VECTOR_BYTES)

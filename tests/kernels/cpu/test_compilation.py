@@ -1,0 +1,46 @@
+"""What depends on how a process compiles: the portable path, and the cache of compiled code."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.models import TinyModel
+
+ROOT = Path(__file__).parents[3]
+COUNT_COMPILATIONS = """
+import sys
+from pathlib import Path
+from numba.core import event
+from tests.support.backends import all_logits, cpu, plan_of
+
+with event.install_recorder("numba:compile") as loading, cpu(plan_of(Path(sys.argv[1]))) as backend:
+    loaded = len(loading.buffer)
+    for chunk in (1, 4, 70):
+        all_logits(backend, [5] * 70, chunk, window=20)
+    print(loaded, len(loading.buffer) - loaded)
+"""
+
+
+def python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_the_portable_path_passes_the_same_tests():
+    generic = {"NUMBA_CPU_NAME": "generic"}
+    assert python("-c", "from llamasrv_kernels.cpu.simd import AVX2; print(AVX2)", **generic) == "False\n"
+    files = ["tests/kernels/cpu/test_simd.py", "tests/kernels/cpu/test_products.py", "tests/kernels/test_backends.py"]
+    assert " passed" in python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, **generic)
+
+
+def test_all_is_compiled_at_the_first_load_and_nothing_after(tmp_path):
+    model = TinyModel(types={"ffn_up": Type.F16}).write(tmp_path / "model.gguf")
+    first, second = (python("-c", COUNT_COMPILATIONS, model, LLAMASRV_CACHE=str(tmp_path)).split() for _ in range(2))
+    assert int(first[0]) > 0
+    assert [first[1], *second] == ["0", "0", "0"]

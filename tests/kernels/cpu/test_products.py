@@ -1,0 +1,107 @@
+"""Every tensor format against `gguf`'s own dequantization."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+import pytest
+
+from llamasrv_kernels.cpu.float_product import float_product_stage
+from llamasrv_kernels.cpu.matrix import load_matrices
+from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
+from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
+from llamasrv_kernels.cpu.workers import Workers
+from llamasrv_kernels.formats import FLOATS, QUANTIZED, SUPPORTED
+from tests.support.models import random_tensor
+
+ROWS, TOKENS = 37, 75  # neither fills its last tile
+
+
+@dataclass
+class Stored:
+    type: gguf.GGMLQuantizationType
+    raw: np.ndarray
+    name = "weight"
+
+    @property
+    def shape(self):
+        return gguf.quant_shape_from_byte_shape(self.raw.shape, self.type)
+
+    def read(self, first_row, rows):
+        return self.raw[first_row : first_row + rows].copy()
+
+
+@pytest.fixture(params=SUPPORTED, ids=lambda kind: kind.name)
+def weight(request):
+    kind = request.param
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    raw = random_tensor(np.random.default_rng(0), ROWS, 51 if kind in FLOATS else 3 * block, kind)
+    if stored := QUANTIZED.get(kind):  # the extremes of every integer sum
+        halves = [offset + i for offset in (stored.d, stored.dmin) if offset is not None for i in (0, 1)]
+        integers = np.setdiff1d(np.arange(size), halves)
+        for row, byte in enumerate((0x00, 0xFF, 0x80, 0x7F)):
+            raw[row].reshape(-1, size)[:, integers] = byte
+    return Stored(kind, raw)
+
+
+def activations(weight):
+    x = np.random.default_rng(1).standard_normal((TOKENS, weight.shape[1])).astype(np.float32)
+    x[0], x[1], x[2], x[3] = 1, -1, 0, x[3] * 1e20
+    return x
+
+
+def multiply(weight, x, batch=TOKENS):
+    matrix = load_matrices([weight], threads=1)[weight.name]
+    source, out = np.zeros((80, x.shape[1]), np.float32), np.zeros((80, 48), np.float32)
+    output = (out, np.zeros(48, np.float32), False)
+    if weight.type in FLOATS:
+        stages = [float_product_stage(matrix, source, *output)]
+    else:
+        records = allocate_records(matrix.layout.rounding, len(source), matrix.blocks)
+        stages = [rounding_stage(weight.type, source, records), quantized_product_stage(matrix, records, *output)]
+    results = []
+    with closing(Workers([stages], threads=2)) as workers:
+        for part in np.split(x, range(batch, len(x), batch)):
+            source[: len(part)] = part
+            workers.run(len(part))
+            results.append(out[: len(part), :ROWS].copy())
+    return np.concatenate(results)
+
+
+def rounded(x, block):
+    blocks = x.reshape(len(x), -1, block)
+    peaks = np.abs(blocks).max(axis=2, keepdims=True)
+    quants = np.rint(blocks * (np.float32(127) / np.maximum(peaks, np.float32(1e-30))))
+    return (quants * peaks.astype(np.float64) / 127).reshape(x.shape)
+
+
+def test_product_matches_gguf(weight):
+    x, exact = activations(weight), gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
+    got = multiply(weight, x)
+    scale = np.outer(np.linalg.norm(x.astype(np.float64), axis=1), np.linalg.norm(exact, axis=1))
+    seen = x if weight.type in FLOATS else rounded(x, QUANTIZED[weight.type].block)
+    assert (np.abs(got - seen @ exact.T) <= 2e-6 * scale).all()
+    assert (np.abs(got - x @ exact.T) <= 4e-3 * scale).all()
+
+
+def test_no_batch_size_changes_a_bit(weight):
+    x = activations(weight)
+    whole = multiply(weight, x)
+    for batch in (1, 2, 4, 5, 9, 10, 65):
+        assert multiply(weight, x, batch).tobytes() == whole.tobytes(), batch
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_activation_that_is_not_finite_spoils_its_token_and_no_other(weight, value):
+    x = activations(weight)
+    x[5, 7] = value
+    finite = np.isfinite(multiply(weight, x))
+    assert not finite[5].any()
+    assert np.delete(finite, 5, axis=0).all()
+
+
+def test_repacking_loses_no_bit_and_adds_little(weight):
+    matrix, rows = load_matrices([weight], threads=1)[weight.name], np.array([36, 0, 1, 17, 17])
+    assert matrix.read(rows).tobytes() == weight.raw[rows].tobytes()
+    assert matrix.size <= 1.02 * 48 * weight.raw.shape[1] + 3 * 512  # padded to 48 rows, and to 4 planes

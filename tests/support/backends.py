@@ -1,0 +1,61 @@
+"""Builds back ends for tiny models, and the batches that run through them."""
+
+from contextlib import closing
+
+import numpy as np
+
+from llamasrv.model.decoder import build_decoder
+from llamasrv.model.gguf_file import GgufFile
+from llamasrv.model.rope import RopeOverrides
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Row
+from llamasrv_kernels.cache_types import CacheTypes
+from llamasrv_kernels.cpu.backend import CpuBackend
+from llamasrv_kernels.reference import ReferenceBackend
+
+PAGES_PER_SEQUENCE = 8
+
+
+def plan_of(path):
+    return build_decoder(GgufFile(path), RopeOverrides()).plan
+
+
+def _capacity(types):
+    return Capacity(256, 256, PAGES_PER_SEQUENCE * PAGE_TOKENS, 4 * PAGES_PER_SEQUENCE, CacheTypes(*types))
+
+
+def cpu(plan, threads=2, types=()):
+    return closing(CpuBackend(plan, _capacity(types), threads))
+
+
+def reference(plan, types=()):
+    return closing(ReferenceBackend(plan, _capacity(types)))
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 290, count).tolist()
+
+
+def pages_of(sequence):
+    """Scattered and descending, as a busy pool's are."""
+    return [sequence + 4 * page for page in reversed(range(PAGES_PER_SEQUENCE))]
+
+
+def add_chunk(batch, tokens, start, stop, sequence=0, window=None, keep=4, offset=0):
+    """Add `tokens[start:stop]` with logits. Past the head, positions are `offset` pages further on."""
+    table = len(batch.pages)
+    batch.pages += pages_of(sequence)
+    for position in range(start, stop):
+        tail_start = position + 1 - (window - keep) if window else 0
+        skipped = offset if position >= keep else 0
+        seen = (keep, max(tail_start, keep) + skipped * PAGE_TOKENS) if tail_start > keep or skipped else (0, 0)
+        batch.outputs.append(len(batch.rows))
+        batch.rows.append(Row(tokens[position], position + skipped * PAGE_TOKENS, *seen, table, table - skipped))
+    return batch
+
+
+def all_logits(backend, tokens, chunk=256, **placement):
+    batches = (
+        add_chunk(Batch(), tokens, start, min(start + chunk, len(tokens)), **placement)
+        for start in range(0, len(tokens), chunk)
+    )
+    return np.concatenate([backend.run(batch).logits.copy() for batch in batches])
