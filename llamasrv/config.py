@@ -22,6 +22,9 @@ class Config:
     alias: str | None = None
     rope_freq_base: float = 0
     rope_freq_scale: float = 0
+    model_draft: Path | None = None
+    draft_max: int = 15
+    draft_min: int = 0
 
     ctx_size: int = 0
     parallel: int = 0
@@ -30,6 +33,8 @@ class Config:
     n_predict: int = -1
     context_shift: bool = True
     cache_ram: int = 8192
+    cache_type_k: Literal["f16", "q8_0"] = "f16"
+    cache_type_v: Literal["f16", "q8_0"] = "f16"
     system_prompt: SystemPrompt = field(default_factory=SystemPrompt)
     spm_infill: bool = False
 

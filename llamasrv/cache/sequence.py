@@ -76,8 +76,8 @@ class Sequence:
         """Where in the pool some positions lie."""
         return [self.pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in range(start, start + count)]
 
-    def add_rows(self, batch: Batch, count: int) -> None:
-        keep, positions = self.window.keep, range(self.n_past, self.n_past + count)
+    def add_rows(self, batch: Batch, tokens: list[int]) -> None:
+        keep, positions = self.window.keep, range(self.n_past, self.n_past + len(tokens))
         spans = [self.tail_start(position) if position >= keep else keep for position in positions]
         head_table = len(batch.pages)
         if spans[-1] > keep:
@@ -85,7 +85,7 @@ class Sequence:
         first_page = spans[0] // PAGE_TOKENS if spans[0] > keep else 0
         tail_table = len(batch.pages) - first_page
         batch.pages += [self.pages[index] for index in range(first_page, pages_for(positions.stop))]
-        for position, tail_start in zip(positions, spans, strict=True):
+        for token, position, tail_start in zip(tokens, positions, spans, strict=True):
             # With nothing hidden there is one span, so that the result does not depend on `keep`.
             seen = (keep, tail_start) if tail_start > keep else (0, 0)
-            batch.rows.append(Row(self.tokens[position], position, *seen, head_table, tail_table))
+            batch.rows.append(Row(token, position, *seen, head_table, tail_table))

@@ -38,10 +38,10 @@ class Cache:
             new.cut()
         return reused
 
-    def extend(self, sequence: Sequence, batch: Batch, count: int) -> None:
-        """Put the next `count` tokens of `sequence` in `batch`."""
-        self._make_writable(sequence, batch, count)
-        sequence.add_rows(batch, count)
+    def extend(self, sequence: Sequence, batch: Batch, count: int, draft: list[int]) -> None:
+        """Put the next `count` tokens of `sequence` in `batch`, and then `draft`, which may prove wrong."""
+        self._make_writable(sequence, batch, count + len(draft))
+        sequence.add_rows(batch, [*sequence.tokens[sequence.n_past : sequence.n_past + count], *draft])
 
     def settle(self) -> None:
         """The batch has run, so that what it moved can now be shared."""
@@ -53,6 +53,8 @@ class Cache:
         if not keep or not sequence.n_past:
             self._evict(sequence)
             return
+        for index in [index for index in sequence.pages if index >= pages_for(sequence.n_past)]:
+            self.pool.release(sequence.pages.pop(index))  # it held only a rejected draft
         for other in self.idle[:-1]:
             if covers(sequence, other):
                 self._evict(other)

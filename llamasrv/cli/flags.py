@@ -78,10 +78,17 @@ GROUPS = {
         Flag("--no-cache-prompt", "cache_prompt", "evaluate every prompt in full", None, "NO_CACHE_PROMPT", False),
         Flag("--cache-reuse", "n_cache_reuse", "shortest cached run to move (0: off)", integer(0), "CACHE_REUSE"),
         Flag("-cram --cache-ram", "cache_ram", "MiB of idle cache (-1: no limit)", integer(-1), "CACHE_RAM"),
-        Flag("-ctk --cache-type-k", ALWAYS, "type of cached keys: f16", one_of("f16"), "CACHE_TYPE_K"),
-        Flag("-ctv --cache-type-v", ALWAYS, "type of cached values: f16", one_of("f16"), "CACHE_TYPE_V"),
+        Flag("-ctk --cache-type-k", "cache_type_k", "keys: f16 or q8_0", one_of("f16", "q8_0"), "CACHE_TYPE_K"),
+        Flag("-ctv --cache-type-v", "cache_type_v", "values: f16 or q8_0", one_of("f16", "q8_0"), "CACHE_TYPE_V"),
         Flag("-spf --system-prompt-file", "system_prompt", "JSON system prompt", values.system_prompt_in_file),
         Flag("--spm-infill", "spm_infill", "put an infill's suffix before its prefix"),
+    ),
+    "drafting": (
+        Flag("-md --model-draft --spec-draft-model", "model_draft", "smaller GGUF file", values.path, "MODEL_DRAFT"),
+        Flag(
+            "--draft-max --draft --spec-draft-n-max", "draft_max", "longest draft (0: off)", integer(0, 64), "DRAFT_MAX"
+        ),
+        Flag("--draft-min --spec-draft-n-min", "draft_min", "shortest draft", integer(0, 64), "DRAFT_MIN"),
     ),
     "compute": (
         Flag("-t --threads", "threads", "threads (-1: the usable cores)", integer(-1, 1024), "THREADS"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from llamasrv.cache.sequence import Sequence
 from llamasrv.cache.store import Cache
 from llamasrv.cache.window import Window
+from llamasrv.engine.draft.policy import Drafting
 from llamasrv.engine.queue import TaskQueue
 from llamasrv.engine.scheduler import schedule
 from llamasrv.engine.slot import Slot
@@ -25,8 +26,8 @@ class EngineLimits:
 
 
 class Engine:
-    def __init__(self, backend: Backend, limits: EngineLimits) -> None:
-        self.backend, self.capacity = backend, limits.capacity
+    def __init__(self, backend: Backend, limits: EngineLimits, drafting: Drafting | None = None) -> None:
+        self.backend, self.capacity, self.drafting = backend, limits.capacity, drafting or Drafting()
         self.queue = TaskQueue(limits.waiting_tasks, limits.slots)
         self.cache = Cache(limits.capacity.pages, limits.idle_pages)
         self.slots: list[Slot | None] = [None] * limits.slots
@@ -64,7 +65,7 @@ class Engine:
             if pages + sum(slot.reserved_pages for slot in self.busy) > self.capacity.pages:
                 break  # smaller tasks behind it must not starve it
             self.queue.remove(task)
-            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window), pages)
+            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window), pages, self.drafting)
             self.slots[slot.id] = self.last_used[slot.id] = slot
         if not self.busy:
             self.cache.trim()
@@ -80,9 +81,11 @@ class Engine:
         started = [slot for slot in self.busy if slot.is_started]
         streaming = any(slot.is_generating for slot in started)
         counts = schedule([slot.sequence.owed for slot in started], self.capacity.rows, streaming=streaming)
-        shares = [Share(slot, count) for slot, count in zip(started, counts, strict=True)]
+        only_streams = all(slot.is_generating for slot in started)
+        guesses = self.drafting.rows_for_each(len(started), self.capacity.outputs) if only_streams else 0
+        shares = [Share(s, count, s.account.draft[:guesses], guesses) for s, count in zip(started, counts, strict=True)]
         for share in shares:
-            self.cache.extend(share.slot.sequence, batch, share.count)
+            self.cache.extend(share.slot.sequence, batch, share.count, share.draft)
             share.ask(batch)
         self.cache.trim()  # only now, so that a task that waited for a prefix finds it under any limit
         return batch, shares
@@ -90,8 +93,10 @@ class Engine:
     def publish(self, shares: list[Share]) -> None:
         self.cache.settle()
         for share in shares:
-            if not share.error:
-                share.slot.advance(share.count, share.piece)
+            if not share.error and not share.pieces:
+                share.slot.advance(share.count, None)
+            for index, piece in enumerate(share.pieces):
+                share.slot.advance(1 if index else share.count, piece)
             if share.error or share.slot.is_done:
                 self._release(share.slot, share.error)
 

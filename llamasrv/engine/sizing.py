@@ -2,14 +2,20 @@
 
 from llamasrv.cache.window import Window, pages_for
 from llamasrv.config import Config
+from llamasrv.engine.draft.policy import MOST_STREAMS
 from llamasrv.engine.loop import EngineLimits
 from llamasrv.errors import ModelError
 from llamasrv.logs import log
 from llamasrv_kernels.backend import PAGE_TOKENS, Capacity
+from llamasrv_kernels.cache_types import CacheTypes
 
 _DEFAULT_SLOTS = 4
 _MIB = 1 << 20
 _HEADROOM = 256 * _MIB  # for buffers, requests and the compiler
+
+
+def cache_types(config: Config) -> CacheTypes:
+    return CacheTypes(config.cache_type_k, config.cache_type_v)
 
 
 def size_engine(config: Config, trained_context: int, page_bytes: int, weight_bytes: int, free: int) -> EngineLimits:
@@ -35,5 +41,8 @@ def size_engine(config: Config, trained_context: int, page_bytes: int, weight_by
     pages = min(slots * pages_per_slot(), fitting)
     if pages < slots * pages_per_slot():
         log.warning("cache holds fewer windows than slots", n_windows=pages // pages_per_slot(), n_slots=slots)
+    outputs = min(rows, slots + MOST_STREAMS * config.draft_max)
     idle_pages = pages if config.cache_ram < 0 else config.cache_ram * _MIB // page_bytes
-    return EngineLimits(Capacity(rows, slots, window, pages), slots, idle_pages, config.max_queue)
+    return EngineLimits(
+        Capacity(rows, outputs, window, pages, cache_types(config)), slots, idle_pages, config.max_queue
+    )

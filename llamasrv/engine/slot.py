@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llamasrv.cache.sequence import Sequence
+from llamasrv.engine.draft.policy import Account, Drafting
 from llamasrv.engine.embedding import Embedding
 from llamasrv.engine.generation import Generation, Limits, Piece
 from llamasrv.engine.task import Failed, Finished, Progress, Tally, Task, Token
@@ -21,12 +22,13 @@ class _Outcome(NamedTuple):
 
 
 class Slot:
-    def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int) -> None:
+    def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int, drafting: Drafting) -> None:
         self.id, self.task, self.sequence, self.reserved_pages = slot_id, task, sequence, reserved_pages
         self.generation: Generation | _Outcome | None = task.job if isinstance(task.job, Generation) else None
+        self.account = Account(drafting, slot_id)
         self.is_started = False
         """False while it waits for another slot to evaluate their common prefix."""
-        self._reused = self._evaluated = self._prompt_in_window = 0
+        self._reused = self._evaluated = self._predicted = self._prompt_in_window = 0
         self._has_logged_shift = False
         self._began = time.monotonic()
         self._prompt_ended: float | None = None
@@ -65,8 +67,9 @@ class Slot:
                 self._prompt_ended = time.monotonic()
             self.task.send(Progress(self._tally()))
         if piece and self.generation:
+            self._predicted += 1
             self.task.send(Token(self._tally(), piece))
-            if self.generation.stop_type is None:
+            if self.generation.stop_type is None or self._predicted < self.generation.predicted:
                 sequence.tokens.append(piece.draw.token)
 
     def release(self, error: ApiError | None) -> None:
@@ -101,7 +104,9 @@ class Slot:
             prompt_in_window=self._prompt_in_window,
             cached=sequence.visible(sequence.n_past),
             truncated=sequence.has_slid,
-            predicted=self.generation.predicted if self.generation else 0,
+            predicted=self._predicted,
+            drafted=self.account.drafted,
+            accepted=self.account.accepted,
             prompt_ms=round(1000 * (prompt_ended - self._began), 3),
             predicted_ms=round(1000 * (now - prompt_ended), 3),
         )

@@ -1,9 +1,9 @@
 """The part of a step that runs off the event loop: the back end's batch, then each task's use of its rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llamasrv.engine.embedding import Embedding
-from llamasrv.engine.generation import Piece
+from llamasrv.engine.generation import Generation, Piece
 from llamasrv.engine.slot import Slot
 from llamasrv.errors import ApiError
 from llamasrv.logs import log
@@ -16,26 +16,42 @@ class Share:
 
     slot: Slot
     count: int
-    output: int | None = None
-    first_state: int = 0
-    piece: Piece | None = None
+    draft: list[int] = field(default_factory=list)
+    """Guesses that follow the `count` tokens, each with a row of its own."""
+    most_guesses: int = 0
+    """For the next step."""
+    first_result: int | None = None
+    pieces: list[Piece] = field(default_factory=list)
     error: ApiError | None = None
 
     def ask(self, batch: Batch) -> None:
         """Ask for results from the rows that were last added to `batch`."""
         if isinstance(self.slot.task.job, Embedding):
-            self.first_state = len(batch.states)
-            batch.states += range(len(batch.rows) - self.count, len(batch.rows))
+            asked, count = batch.states, self.count
         elif self.slot.wants_logits(self.count):
-            self.output = len(batch.outputs)
-            batch.outputs.append(len(batch.rows) - 1)
+            asked, count = batch.outputs, 1 + len(self.draft)
+        else:
+            return
+        self.first_result = len(asked)
+        asked += range(len(batch.rows) - count, len(batch.rows))
 
-    def take(self, result: Result) -> None:
+    def take(self, result: Result, streams: int) -> None:
         job = self.slot.task.job
         if isinstance(job, Embedding):
-            job.add(result.states[self.first_state :][: self.count])
-        elif self.output is not None:
-            self.piece = job.advance(result.logits[self.output])
+            job.add(result.states[self.first_result :][: self.count])
+        elif self.first_result is not None:
+            self._generate(job, result)
+            account = self.slot.account
+            account.settle(len(self.draft), len(self.pieces) - 1, streams)
+            room = 0 if job.stop_type else min(self.most_guesses, job.limits.tokens - job.predicted - 1)
+            account.guess(self.slot.sequence.tokens, [piece.draw.token for piece in self.pieces], room)
+
+    def _generate(self, job: Generation, result: Result) -> None:
+        """Sample just as without a draft. A guess only decides whether the next row's logits are of any use."""
+        for logits, guess in zip(result.logits[self.first_result :], [*self.draft, None], strict=False):
+            self.pieces.append(job.advance(logits))
+            if job.stop_type or self.pieces[-1].draw.token != guess:
+                break
 
 
 def run_step(backend: Backend, batch: Batch, shares: list[Share]) -> None:
@@ -43,7 +59,7 @@ def run_step(backend: Backend, batch: Batch, shares: list[Share]) -> None:
     result = backend.run(batch)
     for share in shares:
         try:
-            share.take(result)
+            share.take(result, len(shares))
         except Exception as error:
             share.error = as_api_error(error)
 

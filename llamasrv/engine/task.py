@@ -64,6 +64,8 @@ class Tally:
     cached: int
     truncated: bool
     predicted: int
+    drafted: int
+    accepted: int
     prompt_ms: float
     predicted_ms: float
 
@@ -73,6 +75,7 @@ class Tally:
             "cache_n": self.reused,
             **_rates("prompt", self.evaluated, self.prompt_ms),
             **_rates("predicted", self.predicted, self.predicted_ms),
+            **({"draft_n": self.drafted, "draft_n_accepted": self.accepted} if self.drafted else {}),
         }
 
 

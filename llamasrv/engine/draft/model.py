@@ -1,0 +1,50 @@
+"""Guesses with a smaller model, which has a private cache for each slot."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv.cache.prefix import common_length
+from llamasrv.cache.window import pages_for
+from llamasrv_kernels.backend import Backend, Batch, Capacity, Row
+
+_LEAST_PROBABILITY = 0.5  # a token that the small model doubts is seldom the large one's choice
+
+
+class ModelDrafter:
+    def __init__(self, backend: Backend, capacity: Capacity, vocabulary: int, cost: float) -> None:
+        self.cost = cost
+        self._backend, self._capacity, self._vocabulary = backend, capacity, vocabulary
+        self._held: dict[int, array[int]] = {}
+
+    def guess(self, slot_id: int, history: "array[int]", fresh: list[int], most: int) -> list[int]:
+        # A history that outgrows the window is cut by halves: a guess need not be exact, only cheap.
+        half = max(1, self._capacity.window // 2)
+        start = max(0, (len(history) + len(fresh)) // half - 1) * half
+        context = history[start:]
+        context.extend(fresh[max(0, start - len(history)) :])
+        most = min(most, self._capacity.window - len(context))
+        held = self._held.setdefault(slot_id, array("i"))
+        del held[common_length(held, context, max(0, min(len(held), len(context) - 1))) :]
+        behind = context[len(held) :].tolist()
+        if most < 1 or max(behind) >= self._vocabulary:
+            return []
+        logits = self._evaluate(slot_id, behind[: self._capacity.rows])
+        draft: list[int] = []
+        while len(held) >= len(context):  # a long prompt takes several steps to catch up with
+            token = int(logits.argmax())
+            if not np.exp(logits - logits[token]).sum() <= 1 / _LEAST_PROBABILITY:
+                break
+            draft.append(token)
+            if len(draft) == most:
+                break
+            logits = self._evaluate(slot_id, [token])
+        return draft
+
+    def _evaluate(self, slot_id: int, tokens: list[int]) -> NDArray[np.float32]:
+        held, pages = self._held[slot_id], pages_for(self._capacity.window)
+        rows = [Row(token, position, 0, 0, 0, 0) for position, token in enumerate(tokens, len(held))]
+        result = self._backend.run(Batch(rows, list(range(slot_id * pages, (slot_id + 1) * pages)), [len(rows) - 1]))
+        held.extend(tokens)
+        return result.logits[0, : self._vocabulary]
