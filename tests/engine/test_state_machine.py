@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from structlog.testing import capture_logs
 
+from llamasrv.engine.draft.policy import Drafting
 from llamasrv.engine.embedding import Embedding
 from llamasrv.engine.task import Failed, Finished
 from tests.support.hashing import choice
-from tests.support.rig import Rig, text
+from tests.support.rig import Rig, Seer, text
 
 ROOMY = 400  # spare pages that no run uses up
 picks = st.integers(0, 200)
@@ -37,9 +38,12 @@ class Traffic(RuleBasedStateMachine):
         rows=st.sampled_from([64, 128, 33, 7, 1]),
         windows=st.integers(1, 4),
         memory=st.sampled_from([(ROOMY, None), (ROOMY, None), (0, None), (3, None), (0, 0), (0, 2), (9, 6)]),
+        drafts=st.sampled_from([0, 0, 3, 40]),
     )
-    def build(self, window, slots, rows, windows, memory):
-        self.rig = Rig(window, slots=slots, rows=rows, windows=windows, spare_pages=memory[0], idle_pages=memory[1])
+    def build(self, window, slots, rows, windows, memory, drafts):
+        sizes = {"slots": slots, "rows": rows, "windows": windows, "spare_pages": memory[0], "idle_pages": memory[1]}
+        seer = Seer(wrong_every=9)
+        self.rig = seer.rig = Rig(window, **sizes, drafting=Drafting([seer], drafts))
         self.forgets = memory[0] != ROOMY
         self.steps = 0
         self.started = {}
@@ -139,6 +143,8 @@ class Traffic(RuleBasedStateMachine):
 
     def check_evaluated_once(self):
         for (client, row), (_, digest) in zip(self.rig.rows, self.rig.backend.seen, strict=True):
+            if row.position >= max(len(client.prompt), len(client.history) - 1):
+                continue  # a rejected guess, which the cache does not keep
             started = self.started.setdefault(client, (self.steps, client.task.id))
             due = started if row.position < len(client.prompt) else (self.steps + 1, -1)
             self.evaluated[digest] = min(due, self.evaluated.get(digest, due))

@@ -73,14 +73,33 @@ class Client:
         return self.end.tally
 
 
+class Seer:
+    """A drafter that knows what the hashing back end will say, and errs at some positions."""
+
+    cost = 0.0
+
+    def __init__(self, wrong_every):
+        self.rig, self._wrong_every = None, wrong_every
+
+    def guess(self, slot_id, history, fresh, most):
+        client, tokens = self.rig.clients[self.rig.engine.slots[slot_id].task], [*history, *fresh]
+        known = len(tokens)
+        for position in range(known, known + min(most, 5)):
+            right = choice(self.rig.digests_alone(client, tokens)[position - 1])[0]
+            tokens.append((right + (position % self._wrong_every == 0)) % VOCABULARY)
+        return tokens[known:]
+
+
 class Rig:
-    def __init__(self, window, *, slots=4, rows=64, windows=None, spare_pages=0, idle_pages=None, backend=None):
+    def __init__(
+        self, window, *, slots=4, rows=64, windows=None, spare_pages=0, idle_pages=None, backend=None, drafting=None
+    ):
         rows = max(rows, slots)
         pages = (windows or slots) * Window.keeping(window, 0).most_pages(2**62, rows) + spare_pages
-        self.capacity = Capacity(rows, slots, window, pages)
+        self.capacity = Capacity(rows, rows if drafting else slots, window, pages)
         self.idle_pages = pages if idle_pages is None else idle_pages
         self.backend = (backend or HashingBackend)(self.capacity)
-        self.engine = Engine(self.backend, EngineLimits(self.capacity, slots, self.idle_pages, 1024))
+        self.engine = Engine(self.backend, EngineLimits(self.capacity, slots, self.idle_pages, 1024), drafting)
         self.cache = self.engine.cache
         self.clients = {}
         self.rows = []
@@ -121,7 +140,8 @@ class Rig:
         except RuntimeError as error:
             self.engine.fail_batch(as_api_error(error))
         else:
-            owners = [self.clients[share.slot.task] for share in shares for _ in range(share.count)]
+            self.drafts = {self.clients[share.slot.task]: share.draft for share in shares}
+            owners = [self.clients[share.slot.task] for share in shares for _ in range(share.count + len(share.draft))]
             self.rows = list(zip(owners, batch.rows, strict=True))
             if isinstance(self.backend, HashingBackend):
                 self._check_rows()
@@ -162,7 +182,7 @@ class Rig:
         size, labels_of = self.capacity.window, {}
         for (client, row), (labels, _) in zip(self.rows, self.backend.seen, strict=True):
             if client not in labels_of:
-                labels_of[client] = list(enumerate(client.history))
+                labels_of[client] = list(enumerate(client.history + self.drafts[client]))
             right, keep = labels_of[client], self.keep_of(client)
             assert labels == right[: row.head] + right[row.tail_start : row.position + 1]
             assert row.head == (keep if row.tail_start else 0)
