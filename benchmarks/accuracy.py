@@ -7,8 +7,9 @@ import argparse
 import statistics
 
 import torch
-from benchmarks.server import LLAMASRV, Server, launch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.server import LLAMASRV, Server, launch
 
 _COMPARED, _REPORTED = 10, 256
 _TEXT = '''The lighthouse stood on a shelf of rock a mile from the harbour. Its keeper rowed out on Mondays with oil, \

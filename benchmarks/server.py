@@ -17,7 +17,7 @@ from typing import Any
 
 HOST = "127.0.0.1"
 LLAMASRV = shlex.join([sys.executable, "-m", "llamasrv"])
-_START_SECONDS, _STOP_SECONDS = 600, 15
+_START_SECONDS, _ANSWER_SECONDS, _STOP_SECONDS = 600, 3600, 15
 _WORDS = "the tide turned and by night they had hauled in a poor catch of fish while wind rose over cold water"
 
 
@@ -42,6 +42,14 @@ class Server:
             response = connection.getresponse()
             return bool(response.read()) and response.status == 200
         return False
+
+    def post(self, path: str, fields: dict[str, Any]) -> Any:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=_ANSWER_SECONDS)) as connection:
+            connection.request("POST", path, json.dumps(fields))
+            response = connection.getresponse()
+            if response.status != 200:
+                raise SystemExit(f"{path} gave {response.status}: {response.read()[:300]!r}")
+            return json.load(response)
 
     def log(self) -> list[dict[str, Any]]:
         """The whole JSON lines so far."""

@@ -43,7 +43,7 @@ def peer_rates(model: Path, args: argparse.Namespace) -> Rates:
     flags = [f"--{name}={getattr(args, name)}" for name in names] + ["--streams", *map(str, args.streams)]
     with subprocess.Popen([*shlex.split(args.peer), model, *flags], stdout=subprocess.PIPE) as peer:
         output, (_, _, usage) = peer.stdout and peer.stdout.read(), os.wait4(peer.pid, 0)
-    return json.loads(output or "") | {"peak_mib": usage.ru_maxrss / 1024}
+    return dict(json.loads(output or "")) | {"peak_mib": usage.ru_maxrss / 1024}
 
 
 def measure(model: Path, args: argparse.Namespace) -> dict[str, object]:

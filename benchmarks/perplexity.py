@@ -1,0 +1,81 @@
+"""Perplexity of a text under a small context: sliding the window, against halving it whenever it is full."""
+
+import argparse
+import math
+from pathlib import Path
+
+import numpy as np
+
+from llamasrv.cache.sequence import Sequence
+from llamasrv.cache.store import Cache
+from llamasrv.cache.window import Window, pages_for
+from llamasrv.machine import usable_cores
+from llamasrv.model.decoder import build_decoder
+from llamasrv.model.gguf_file import GgufFile
+from llamasrv.model.rope import RopeOverrides
+from llamasrv.sampling.logits import log_probabilities
+from llamasrv.text.tokenizer import Tokenizer
+from llamasrv_kernels.backend import Backend, Batch, Capacity, Move, Row
+from llamasrv_kernels.cpu.backend import CpuBackend
+
+_CHUNK = 32
+
+
+def surprise(backend: Backend, batch: Batch, following: list[int]) -> float:
+    batch.outputs = list(range(len(batch.rows)))
+    rows = zip(backend.run(batch).logits, following, strict=False)
+    return -sum(log_probabilities(logits, token, 1)[0] for logits, token in rows)
+
+
+def sliding(backend: Backend, tokens: list[int], window: Window) -> float:
+    cache, total = Cache(pages_for(len(tokens)), 0), 0.0
+    sequence = Sequence(np.array(tokens[:1], np.int32), window)  # the rest comes as a chat's would, uncut
+    cache.start(sequence, Batch(), reuse=False)
+    sequence.tokens.extend(tokens[1:-1])
+    while count := min(_CHUNK, sequence.owed):
+        cache.extend(sequence, batch := Batch(), count, [])
+        total += surprise(backend, batch, tokens[sequence.n_past + 1 :])
+        sequence.advance(count)
+    return total
+
+
+def halving(backend: Backend, tokens: list[int], window: Window) -> float:
+    """As llama.cpp does: drop the older half of what is not kept, and shift the rest down."""
+    done, held, total = 0, 0, 0.0
+    while done < len(tokens) - 1:
+        batch = Batch(pages=list(range(pages_for(window.size))))
+        if held == window.size:
+            dropped = (held - window.keep) // 2
+            held -= dropped
+            batch.moves = [
+                Move(list(range(window.keep + dropped, window.size)), list(range(window.keep, held)), -dropped)
+            ]
+        chunk = tokens[done:-1][: min(_CHUNK, window.size - held)]
+        batch.rows = [Row(token, position, 0, 0, 0, 0) for position, token in enumerate(chunk, held)]
+        total += surprise(backend, batch, tokens[done + 1 :])
+        done, held = done + len(chunk), held + len(chunk)
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--context", type=int, default=128)
+    args = parser.parse_args()
+    file = GgufFile(args.model)
+    tokens = Tokenizer(file.metadata).encode(args.text.read_text(), add_special=True)[: args.tokens]
+    capacity = Capacity(_CHUNK, _CHUNK, len(tokens), pages_for(len(tokens)))
+    backend = CpuBackend(build_decoder(file, RopeOverrides()).plan, capacity, usable_cores())
+    for name, method, window in (
+        ("no limit", sliding, Window(len(tokens), 4)),
+        ("sliding, 4 kept", sliding, Window(args.context, 4)),
+        ("halving, 4 kept", halving, Window(args.context, 4)),
+        ("halving, none kept", halving, Window(args.context, 0)),
+    ):
+        print(f"{math.exp(method(backend, tokens, window) / (len(tokens) - 1)):8.2f}  {name}")
+
+
+if __name__ == "__main__":
+    main()
