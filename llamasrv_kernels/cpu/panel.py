@@ -8,7 +8,6 @@ from llamasrv_kernels.cpu.layout import HALVES_BYTES, UNIT_WORDS, Layout, Piece,
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec
 
 EACH_BYTE, EACH_SHORT = 0x01010101, 0x00010001
-_PREFETCH_BYTES = 512
 
 
 def _load_word(start: Int, pieces: list[Piece]) -> Vec:
@@ -21,11 +20,6 @@ def _load_word(start: Int, pieces: list[Piece]) -> Vec:
     return reduce(or_, map(load, pieces))
 
 
-def _prefetch_after(start: Int, size: int) -> None:
-    for line in range(0, size, VECTOR_BYTES):
-        simd.prefetch(start + line + _PREFETCH_BYTES)
-
-
 class StoredPanel:
     def __init__(self, layout: Layout, weights: list[Int], index: Int) -> None:
         heads, planes, plane_bytes = weights
@@ -33,12 +27,9 @@ class StoredPanel:
         self._head = heads + index * layout.head_bytes
         units = [index * layout.units + unit for unit in range(layout.units)]
         self._units = [planes + unit_offset(unit, layout.unit_bytes, plane_bytes) for unit in units]
-        _prefetch_after(self._head, layout.head_bytes)
 
     def quants(self, word: int) -> Vec:
         unit, word = divmod(word, UNIT_WORDS)
-        if word == 0:
-            _prefetch_after(self._units[unit], self.layout.unit_bytes)
         quants = _load_word(self._units[unit], self.layout.quant_pieces[word])
         return simd.look_up(self.layout.format.codebook, quants) if self.layout.format.codebook else quants
 

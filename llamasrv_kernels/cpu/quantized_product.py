@@ -31,31 +31,36 @@ def _scaled_products(panel: Panel, records: list[Int]) -> list[Vec]:
             for t, record in enumerate(records):
                 products = simd.dot_bytes(quants, simd.broadcast_int(record + 4 * word), left_is_signed=layout.signed)
                 shorts[t] = products if layout.signed else simd.settled(simd.add_shorts(shorts[t], products))
-                if word == first + layout.run_words - 1:
-                    scale = panel.scale(group) if layout.format.scales else EACH_SHORT
-                    totals[t] = simd.settled(totals[t] + simd.dot_shorts(shorts[t], scale))
+        scale = panel.scale(group) if layout.format.scales else EACH_SHORT
+        totals = [simd.settled(total + simd.dot_shorts(run, scale)) for total, run in zip(totals, shorts, strict=True)]
     return totals
 
 
-def _min_products(panel: Panel, record: Int) -> Vec:
-    """The block's sum of `min * activation`."""
-    sums = record + panel.layout.rounding.extras
+def _min_products(panel: Panel, records: list[Int]) -> list[Vec]:
+    """For each token, the block's sum of `min * activation`."""
+    sums = [record + panel.layout.rounding.extras for record in records]
     if not panel.layout.format.mins:
-        return simd.dot_shorts(simd.broadcast_int(sums), 1)
-    total = constant(0)
+        return [simd.dot_shorts(simd.broadcast_int(address), 1) for address in sums]
+    totals = [constant(0)] * len(records)
     for pair in range(panel.layout.groups // 2):
-        total -= simd.dot_shorts(panel.mins(pair), simd.broadcast_int(sums + 4 * pair))
-    return total
+        mins = panel.mins(pair)
+        for t, address in enumerate(sums):
+            totals[t] = simd.settled(totals[t] - simd.dot_shorts(mins, simd.broadcast_int(address + 4 * pair)))
+    return totals
 
 
 def _add_block(panel: Panel, tokens: int, first_record: Int, totals: Int) -> None:
     layout = panel.layout
     records = [first_record + t * layout.rounding.size for t in range(tokens)]
-    for t, products in enumerate(_scaled_products(panel, records)):
-        value = simd.to_floats(products) * panel.half(0)
-        if layout.format.dmin is not None:
-            value = simd.multiply_add(simd.to_floats(_min_products(panel, records[t])), panel.half(1), value)
-        step, total = simd.broadcast_float(records[t] + layout.rounding.step), totals + t * VECTOR_BYTES
+    parts = [_scaled_products(panel, records)]
+    if layout.format.dmin is not None:
+        parts.append(_min_products(panel, records))
+    halves = [panel.half(which) for which in range(len(parts))]
+    for t, record in enumerate(records):
+        value = simd.to_floats(parts[0][t]) * halves[0]
+        if len(parts) > 1:
+            value = simd.multiply_add(simd.to_floats(parts[1][t]), halves[1], value)
+        step, total = simd.broadcast_float(record + layout.rounding.step), totals + t * VECTOR_BYTES
         simd.store(total, simd.multiply_add(value, step, simd.load_floats(total)))
 
 
