@@ -39,7 +39,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 def callback(function: Callable[..., None], *argument_types: Any) -> Any:
     """Compile now, with the C calling convention, so that other kernels can call the result's `address`."""
     numba.config.CACHE_DIR = _folder_for(Path(inspect.getfile(function)).parent)
-    if constants := "_".join(str(cell.cell_contents) for cell in function.__closure__ or ()):
+    if constants := "_".join(str(int(cell.cell_contents)) for cell in function.__closure__ or ()):
         # Cached closures of one function would otherwise share a symbol, and the first loaded would answer for all.
         function.__qualname__ = f"{function.__name__}_{constants}"
     return numba.cfunc(numba.void(*argument_types), cache=True, error_model="numpy")(function)

@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import Batch, Capacity, Result, Row
 from llamasrv_kernels.cpu.attention import attention_stage
+from llamasrv_kernels.cpu.embed import embed_stage
 from llamasrv_kernels.cpu.float_product import float_product_stage
 from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding
 from llamasrv_kernels.cpu.matrix import FloatMatrix, load_matrices
@@ -75,9 +75,6 @@ class CpuBackend:
         rows, outputs, kept = len(batch.rows), len(batch.outputs), len(batch.outputs) + len(batch.states)
         self._cache.begin(batch)
         self._kept_rows[:kept] = batch.outputs + batch.states
-        embedded = dequantize(self._table.read(self._cache.rows[:rows, TOKEN].copy()), self._table.type)
-        self._embedded[:rows, : embedded.shape[1]] = embedded
-        self._embedded[:rows, embedded.shape[1] :] = 0
         self._workers.run(rows, kept, outputs)
         return Result(self._logits[:outputs], self._states[outputs:kept])
 
@@ -88,7 +85,7 @@ class CpuBackend:
         buffers, add = self._buffers, self._sections[-1].append
         match op:
             case Embed():
-                self._table, self._embedded = self._matrices[op.table.name], buffers[op.out]
+                add(embed_stage(self._matrices[op.table.name], self._cache.rows[:, TOKEN], buffers[op.out]))
             case Norm():
                 width = self._plan.widths[op.source]
                 add(norm_stage(buffers[op.source], width, _padded(op.weight), op.epsilon, buffers[op.out]))

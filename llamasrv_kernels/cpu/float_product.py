@@ -14,16 +14,16 @@ from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS
 from llamasrv_kernels.cpu.matrix import FloatMatrix
 from llamasrv_kernels.cpu.stage import Arguments, Stage
 from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
-from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, traced
+from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, traced
 
-_LOADS = {Type.F32: simd.load_floats, Type.F16: simd.load_halves, Type.BF16: simd.load_bfloats}
+FLOAT_LOADS = {Type.F32: simd.load_floats, Type.F16: simd.load_halves, Type.BF16: simd.load_bfloats}
 _PREFETCH_BYTES = 2048
 
 
 @traced
 def _add_column(type_id: int, totals: list[Vec], weights: Int, source: Int, stride: Int) -> list[Vec]:
     simd.prefetch(weights + _PREFETCH_BYTES)
-    column = _LOADS[Type(type_id)](weights)
+    column = FLOAT_LOADS[Type(type_id)](weights)
     return [simd.multiply_add(column, simd.broadcast_float(source + stride * t), x) for t, x in enumerate(totals)]
 
 
@@ -59,12 +59,9 @@ def float_product_stage(
     bias: NDArray[np.float32],
     accumulate: bool,
 ) -> Stage:
-    weights = {"values": matrix.values, "columns": matrix.columns, "column_bytes": LANES * matrix.item_bytes}
     return Stage(
         _kernel(int(matrix.type)),
-        {"source": source, "stride": source.strides[0], "bands": matrix.bands}
-        | weights
-        | output_arguments(out, bias, accumulate),
+        {"source": source, "stride": source.strides[0]} | matrix.arguments | output_arguments(out, bias, accumulate),
         reads=(source,),
         writes=(out,),
         parts=matrix.bands,

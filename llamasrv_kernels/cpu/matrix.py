@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
@@ -29,13 +30,12 @@ class FloatMatrix:
 
     def place(self, memory: Bytes) -> None:
         self.values = memory.view(f"u{self.item_bytes}").reshape(self.bands, self.columns, LANES)
+        shape = {"bands": self.bands, "columns": self.columns, "column_bytes": LANES * self.item_bytes}
+        self.arguments: dict[str, Any] = {"values": self.values, **shape}
 
     def write(self, first_band: int, stored: Bytes) -> None:
         bands = stored.view(self.values.dtype).reshape(-1, LANES, self.columns)
         self.values[first_band : first_band + len(bands)] = bands.transpose(0, 2, 1)
-
-    def read(self, rows: NDArray[np.int64]) -> Bytes:
-        return np.ascontiguousarray(self.values[rows // LANES, :, rows % LANES]).view(np.uint8)
 
 
 class QuantizedMatrix:
@@ -52,21 +52,23 @@ class QuantizedMatrix:
 
     def place(self, memory: Bytes) -> None:
         layout = self.layout
-        self.heads, self.planes = memory[: self._heads_bytes], memory[self._heads_bytes :]
-        heads, planes = self.heads.ctypes.data, self.planes.ctypes.data
-        place = (heads, layout.head_bytes, planes, self.plane_bytes, layout.units, layout.unit_bytes)
+        heads, planes = memory[: self._heads_bytes], memory[self._heads_bytes :]
+        shape = {"bands": self.bands, "blocks": self.blocks, "plane_bytes": self.plane_bytes}
+        self.arguments: dict[str, Any] = {"heads": heads, "planes": planes, **shape}
+        place = (
+            heads.ctypes.data,
+            layout.head_bytes,
+            planes.ctypes.data,
+            self.plane_bytes,
+            layout.units,
+            layout.unit_bytes,
+        )
         self._directions = (repack.bit_moves(layout), np.array(layout.halves), place)
 
     def write(self, first_band: int, stored: Bytes) -> None:
         size = self.layout.format.size
         scratch = np.empty((size // 4 + 1, LANES), np.uint32)
         repack.pack(stored.reshape(-1, self.blocks, size), first_band * self.blocks, *self._directions, scratch)
-
-    def read(self, rows: NDArray[np.int64]) -> Bytes:
-        size = self.layout.format.size
-        blocks = np.zeros((len(rows), self.blocks, round_up(size, 4)), np.uint8)
-        repack.unpack(rows, *self._directions, blocks.view(np.uint32))
-        return blocks[:, :, :size].reshape(len(rows), -1)
 
 
 Matrix = FloatMatrix | QuantizedMatrix

@@ -4,8 +4,8 @@ from functools import reduce
 from operator import or_
 
 from llamasrv_kernels.cpu import simd
-from llamasrv_kernels.cpu.layout import HALVES_BYTES, UNIT_WORDS, Layout, Piece, unit_offset
-from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec
+from llamasrv_kernels.cpu.layout import HALVES_BYTES, UNIT_WORDS, Layout, Piece, layout_of, unit_offset
+from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, traced
 
 EACH_BYTE, EACH_SHORT = 0x01010101, 0x00010001
 
@@ -55,6 +55,13 @@ class StoredPanel:
         return _load_word(self._head + self.layout.factors_start, self.layout.factor_pieces[index // 4])
 
 
+def expanded_offsets(layout: Layout) -> tuple[int, int, int]:
+    """Where the quants, the scales and the mins start. The halves come first."""
+    quants = len(layout.halves) * VECTOR_BYTES
+    scales = quants + layout.format.block // 4 * VECTOR_BYTES
+    return quants, scales, scales + layout.groups * VECTOR_BYTES
+
+
 class ExpandedPanel:
     """One vector for each thing that a `StoredPanel` gives."""
 
@@ -63,9 +70,7 @@ class ExpandedPanel:
     def __init__(self, layout: Layout, start: Int) -> None:
         self.layout = layout
         self._halves = start
-        self._quants = self._halves + len(layout.halves) * VECTOR_BYTES
-        self._scales = self._quants + layout.format.block // 4 * VECTOR_BYTES
-        self._mins = self._scales + layout.groups * VECTOR_BYTES
+        self._quants, self._scales, self._mins = (start + offset for offset in expanded_offsets(layout))
 
     def fill(self, stored: StoredPanel) -> None:
         layout = self.layout
@@ -92,3 +97,9 @@ class ExpandedPanel:
 
 
 Panel = StoredPanel | ExpandedPanel
+
+
+@traced
+def expand(type_id: int, weights: list[Int], index: Int, expanded: Int) -> None:
+    layout = layout_of(type_id)
+    ExpandedPanel(layout, expanded).fill(StoredPanel(layout, weights, index))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from llamasrv_kernels.cpu import simd
 from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS, layout_of
 from llamasrv_kernels.cpu.matrix import QuantizedMatrix
-from llamasrv_kernels.cpu.panel import EACH_SHORT, ExpandedPanel, Panel, StoredPanel
+from llamasrv_kernels.cpu.panel import EACH_SHORT, ExpandedPanel, Panel, StoredPanel, expand
 from llamasrv_kernels.cpu.rounding import locate_records
 from llamasrv_kernels.cpu.stage import Arguments, Stage
 from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
@@ -70,12 +70,6 @@ def _add_stored(type_id: int, tokens: int, weights: list[Int], index: Int, recor
 
 
 @traced
-def _expand(type_id: int, weights: list[Int], index: Int, expanded: Int) -> None:
-    layout = layout_of(type_id)
-    ExpandedPanel(layout, expanded).fill(StoredPanel(layout, weights, index))
-
-
-@traced
 def _add_expanded(type_id: int, expanded: Int, record: Int, totals: Int) -> None:
     _add_block(ExpandedPanel(layout_of(type_id), expanded), TILE_TOKENS, record, totals)
 
@@ -94,7 +88,7 @@ def _kernel(type_id: int) -> Callable[..., None]:
                 store_totals(totals + t * VECTOR_BYTES, zeros(TILE_TOKENS))
             if tokens >= _TOKENS_WORTH_EXPANDING:
                 for panel in panels:
-                    _expand(type_id, weights, panel, expanded)
+                    expand(type_id, weights, panel, expanded)
                     for t in range(0, tokens, TILE_TOKENS):
                         _add_expanded(type_id, expanded, record + t * size, totals + t * VECTOR_BYTES)
                     record += gap
@@ -118,10 +112,9 @@ def quantized_product_stage(
     bias: NDArray[np.float32],
     accumulate: bool,
 ) -> Stage:
-    weights = {"heads": matrix.heads, "planes": matrix.planes, "plane_bytes": matrix.plane_bytes, "bands": matrix.bands}
     return Stage(
         _kernel(int(matrix.type)),
-        {"records": records, "blocks": matrix.blocks} | weights | output_arguments(out, bias, accumulate),
+        {"records": records} | matrix.arguments | output_arguments(out, bias, accumulate),
         reads=(records,),
         writes=(out,),
         parts=matrix.bands,

@@ -1,4 +1,4 @@
-"""Moves quantized blocks between GGUF's layout and panels. One table of bit moves serves both ways."""
+"""Moves quantized blocks from GGUF's layout into panels. For every format, that is a table of bit moves."""
 
 from collections import defaultdict
 from functools import cache
@@ -71,22 +71,3 @@ def pack(blocks: Any, first_panel: int, moves: Any, halves: Any, place: Any, wor
             base = head if move.unit < 0 else planes + unit_offset(panel * units + move.unit, unit_bytes, plane_bytes)
             source = np.intp(words.ctypes.data) + move.word * VECTOR_BYTES
             _apply(np.intp(moves.ctypes.data) + i * moves.itemsize, source, base + move.offset)
-
-
-@kernel
-def unpack(rows: Any, moves: Any, halves: Any, place: Any, words: Any) -> None:
-    """Read the stored blocks of `rows` into zeroed `words`, [row, block, word]."""
-    heads, head_bytes, planes, plane_bytes, units, unit_bytes = place
-    across = words.shape[1]
-    for index in range(len(rows) * across):
-        row, block = index // across, index % across
-        panel, lane = rows[row] // LANES * across + block, rows[row] % LANES
-        head = heads + panel * head_bytes
-        for i in range(len(halves)):
-            half = pointer(head + i * HALVES_BYTES, np.uint16)[lane]
-            words[row, block, halves[i] // 4] |= half << halves[i] % 4 * 8
-        for i in range(len(moves)):
-            move = moves[i]
-            base = head if move.unit < 0 else planes + unit_offset(panel * units + move.unit, unit_bytes, plane_bytes)
-            held = pointer(base + move.offset, np.uint32)[lane] & np.uint32(move.mask)
-            words[row, block, move.word] |= held << move.right >> move.left

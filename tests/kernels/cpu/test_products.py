@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+from llamasrv_kernels.cpu.embed import embed_stage
 from llamasrv_kernels.cpu.float_product import float_product_stage
 from llamasrv_kernels.cpu.matrix import load_matrices
 from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
@@ -101,7 +102,9 @@ def test_an_activation_that_is_not_finite_spoils_its_token_and_no_other(weight, 
     assert np.delete(finite, 5, axis=0).all()
 
 
-def test_repacking_loses_no_bit_and_adds_little(weight):
-    matrix, rows = load_matrices([weight], threads=1)[weight.name], np.array([36, 0, 1, 17, 17])
-    assert matrix.read(rows).tobytes() == weight.raw[rows].tobytes()
+def test_repacking_loses_no_weight_and_adds_little(weight):
+    matrix, out = load_matrices([weight], threads=1)[weight.name], np.ones((ROWS, 1024), np.float32)
+    with closing(Workers([[embed_stage(matrix, np.arange(ROWS)[::-1], out)]], threads=2)) as workers:
+        workers.run(ROWS)
+    np.testing.assert_array_equal(out[::-1, : weight.shape[1]], gguf.quants.dequantize(weight.raw, weight.type))
     assert matrix.size <= 1.02 * 48 * weight.raw.shape[1] + 3 * 512  # padded to 48 rows, and to 4 planes
