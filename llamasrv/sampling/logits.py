@@ -29,16 +29,24 @@ def _find_peaks(logits: NDArray[np.float32], skipped: Mask, peaks: NDArray[np.fl
     return finite
 
 
-def mark_best(logits: NDArray[np.float32], count: int, marked: Mask) -> None:
-    """Check every logit, and mark the `count` highest that are not marked yet, with their ties and a few more."""
-    if logits.shape != marked.shape:
-        raise ValueError(f"expected logits of shape {marked.shape}, not {logits.shape}")
-    # Numba compiles once for each layout, and again for read-only arrays, so it is shown only one kind.
+def kernel_row(logits: NDArray[np.float32], size: int) -> NDArray[np.float32]:
+    """Numba compiles once for each layout, and again for read-only arrays, so it is shown only one kind."""
+    if logits.shape != (size,):
+        raise ValueError(f"expected logits of shape {(size,)}, not {logits.shape}")
     row = np.ascontiguousarray(logits, np.float32).view()
     row.setflags(write=False)
-    peaks = np.empty(max(_GROUPS, 2 * count), np.float32)
-    if not _find_peaks(row, marked, peaks):
+    return row
+
+
+def require_finite(are_finite: bool) -> None:
+    if not are_finite:
         raise ApiError("the model produced logits that are NaN or infinite")
+
+
+def mark_best(logits: NDArray[np.float32], count: int, marked: Mask) -> None:
+    """Check every logit, and mark the `count` highest that are not marked yet, with their ties and a few more."""
+    row, peaks = kernel_row(logits, len(marked)), np.empty(max(_GROUPS, 2 * count), np.float32)
+    require_finite(_find_peaks(row, marked, peaks))
     if count:
         # At least `count` logits reach the peak of that rank, so nothing below it is wanted.
         peaks.partition(-count)

@@ -12,10 +12,11 @@ from llamasrv.sampling.bias import Bias
 from llamasrv.sampling.candidates import Candidates, Floats, Tokens
 from llamasrv.sampling.chain import Stage, TopK, build_chain
 from llamasrv.sampling.dry import Dry, measure_repeats
-from llamasrv.sampling.logits import log_probabilities, mark_best
+from llamasrv.sampling.logits import kernel_row, log_probabilities, mark_best, require_finite
 from llamasrv.sampling.mirostat import Mirostat
 from llamasrv.sampling.penalties import Penalties
 from llamasrv.sampling.settings import RANDOM_SEED, SamplingSettings
+from llamasrv.sampling.usual import NOT_FINITE, as_usual, draw_usual
 from llamasrv.sampling.vocabulary import Vocabulary
 
 
@@ -42,9 +43,17 @@ class Sampler:
         self._chain = build_chain(settings, vocabulary, seen, n_ctx, self._bias.allowed, self._random.for_xtc)
         self._penalties = [stage for stage in self._chain if isinstance(stage, Penalties | Dry)]
         self._shortlist_size = _shortlist_size(self._chain)
+        self._usual = as_usual(settings)
+        self._best = np.empty(self._usual.top_k if self._usual else 0, np.int64)
 
     def sample(self, logits: NDArray[np.float32]) -> Draw:
         """Draw the next token and record it. Raises ApiError, and records nothing, if a logit is not finite."""
+        if self._usual:
+            row = kernel_row(logits, len(self._bias.allowed))
+            token = draw_usual(row, self._bias.allowed, self._best, self._random.for_token(), *self._usual)
+            require_finite(token != NOT_FINITE)
+            self._random.index += 1
+            return Draw(token)
         candidates = self._shortlist(logits)
         for stage in self._chain:
             candidates = stage(candidates)
@@ -108,4 +117,7 @@ def _likeliest(candidates: Candidates, probabilities: Floats, count: int) -> lis
 def warm_up() -> None:
     """Compile or load the kernels, so that no request waits for them."""
     mark_best(np.zeros(1, np.float32), 1, np.zeros(1, np.bool_))
+    draw_usual(
+        kernel_row(np.zeros(1, np.float32), 1), np.ones(1, np.bool_), np.zeros(1, np.int64), 0.0, 1, 1.0, 0.0, 1.0
+    )
     measure_repeats(np.zeros(1, np.int32), np.zeros(1, np.int32))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from llamasrv.errors import ApiError, InvalidRequestError
-from llamasrv.sampling import dry, logits, sampler
+from llamasrv.sampling import dry, logits, sampler, usual
+from llamasrv.sampling.settings import SamplingSettings
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -44,6 +45,35 @@ def test_the_shortlist_changes_nothing(make_sampler, monkeypatch, fields):
     assert fast._shortlist_size > 0
     for row in rows(40):
         assert fast.sample(row) == plain.sample(row)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0},
+        {"temperature": 1e-40, "top_k": 5},
+        {"temperature": 3, "top_k": 128, "top_p": 1, "min_p": 0},
+        {"temperature": 2, "top_p": 0.47, "min_p": 0},
+        {"top_p": 0},
+        {"min_p": 1},
+        {"ignore_eos": True, "end_tokens": range(900)},
+        {"logit_bias": [[token, False] for token in range(3, SIZE)]},
+    ],
+)
+def test_the_compiled_default_chain_draws_what_the_general_one_does(make_sampler, fields):
+    compiled, general = make_sampler(SIZE, **fields), make_sampler(SIZE, n_probs=1, **fields)
+    assert compiled._usual
+    assert not general._usual
+    assert tokens(compiled, rows(200)) == tokens(general, rows(200))
+
+
+def test_every_field_is_either_known_to_the_compiled_chain_or_turns_it_off():
+    known = {"seed", "temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos"}
+    idle_alone = {"dynatemp_exponent", "xtc_threshold", "repeat_last_n", "penalize_nl", "post_sampling_probs"}
+    idle_alone |= {"dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
+    idle_alone |= {"mirostat_tau", "mirostat_eta"}
+    assert SamplingSettings.model_fields.keys() == known | idle_alone | set(usual._OTHER_SAMPLERS)
 
 
 def test_drawn_tokens_count_as_the_prompt_does(make_sampler):
