@@ -1,6 +1,7 @@
 """The one update loop. Only it changes slots and pages, so nothing here needs a lock."""
 
 import asyncio
+import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,11 +11,14 @@ from llamasrv.cache.window import Window
 from llamasrv.engine.draft.policy import Drafting
 from llamasrv.engine.queue import TaskQueue
 from llamasrv.engine.scheduler import schedule
-from llamasrv.engine.slot import Slot
+from llamasrv.engine.slot import Slot, SlotStatus
 from llamasrv.engine.step import Share, as_api_error, run_step
 from llamasrv.engine.task import Failed, Task
 from llamasrv.errors import ApiError
 from llamasrv_kernels.backend import Backend, Batch, Capacity
+
+# Waking a thread costs a small model much of a step, and no reader notices so short a delay.
+_BURST_STEPS, _BURST_SECONDS = 6, 0.03
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,16 @@ class Engine:
         self.queue = TaskQueue(limits.waiting_tasks, limits.slots)
         self.cache = Cache(limits.capacity.pages, limits.idle_pages)
         self.slots: list[Slot | None] = [None] * limits.slots
-        self.last_used: list[Slot | None] = [None] * limits.slots
+        self._last_status = [SlotStatus()] * limits.slots
 
     @property
     def busy(self) -> list[Slot]:
         return [slot for slot in self.slots if slot]
+
+    @property
+    def statuses(self) -> list[SlotStatus]:
+        """For a free slot, that of its last task."""
+        return [slot.status if slot else last for slot, last in zip(self.slots, self._last_status, strict=True)]
 
     async def run(self) -> None:
         thread = ThreadPoolExecutor(1, "step")
@@ -48,14 +57,31 @@ class Engine:
 
     async def step(self, thread: Executor) -> None:
         try:
-            batch, shares = self.plan()
-            await asyncio.get_running_loop().run_in_executor(thread, run_step, self.backend, batch, shares)
-            self.publish(shares)
+            planned = self.plan()
+            for slot in self.busy:
+                slot.send_events()  # that a task has started
+            self.publish(await asyncio.get_running_loop().run_in_executor(thread, self._run_burst, *planned))
         except Exception as error:
             self.fail_batch(as_api_error(error))
 
+    def _run_burst(self, batch: Batch, shares: list[Share]) -> list[Share]:
+        """Run a batch, and more while they are quick and nothing else happens. Gives the last one's shares.
+
+        The loop waits meanwhile, so slots and pages still have one owner.
+        """
+        deadline = time.monotonic() + _BURST_SECONDS
+        run_step(self.backend, batch, shares)
+        for _ in range(_BURST_STEPS - 1):
+            if time.monotonic() > deadline or self.queue.has_news or not all(share.goes_on for share in shares):
+                break
+            self._advance(shares)
+            batch, shares = self.plan()
+            run_step(self.backend, batch, shares)
+        return shares
+
     def admit(self) -> None:
         """Free the slots whose clients left, and fill the free ones with tasks whose worst case fits the cache."""
+        self.queue.has_news = False
         for slot in self.busy:
             if slot.task.abandoned:
                 self._release(slot)
@@ -66,7 +92,7 @@ class Engine:
                 break  # smaller tasks behind it must not starve it
             self.queue.remove(task)
             slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window), pages, self.drafting)
-            self.slots[slot.id] = self.last_used[slot.id] = slot
+            self.slots[slot.id] = slot
         if not self.busy:
             self.cache.trim()
 
@@ -91,14 +117,12 @@ class Engine:
         return batch, shares
 
     def publish(self, shares: list[Share]) -> None:
-        self.cache.settle()
+        self._advance(shares)
         for share in shares:
-            if not share.error and not share.pieces:
-                share.slot.advance(share.count, None)
-            for index, piece in enumerate(share.pieces):
-                share.slot.advance(1 if index else share.count, piece)
             if share.error or share.slot.is_done:
                 self._release(share.slot, share.error)
+        for slot in self.busy:
+            slot.send_events()
 
     def fail_batch(self, error: ApiError) -> None:
         """End the tasks that had a part in the batch. Their pages may be half written, so none is kept."""
@@ -114,13 +138,20 @@ class Engine:
             self.queue.remove(task)
             task.send(Failed(task, error))
 
+    def _advance(self, shares: list[Share]) -> None:
+        self.cache.settle()
+        for share in shares:
+            if not share.error and not share.pieces:
+                share.slot.advance(share.count, None)
+            for index, piece in enumerate(share.pieces):
+                share.slot.advance(1 if index else share.count, piece)
+
     def _slot_for(self, task: Task) -> int:
         wanted = (task.slot or 0) % len(self.slots)
         return self.slots.index(None) if self.slots[wanted] else wanted
 
     def _release(self, slot: Slot, error: ApiError | None = None) -> None:
-        self.slots[slot.id] = None
+        self.slots[slot.id], self._last_status[slot.id] = None, slot.status._replace(is_processing=False)
         slot.release(error)
         if slot.sequence in self.cache.running:
             self.cache.finish(slot.sequence, keep=error is None)
-        slot.forget()

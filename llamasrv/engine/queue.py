@@ -18,6 +18,8 @@ class TaskQueue:
     def __init__(self, limit: int, slots: int) -> None:
         self.limit, self._slots = limit, slots
         self._lanes: dict[int, OrderedDict[Task, None]] = {lane: OrderedDict() for lane in (_ANY_SLOT, *range(slots))}
+        self.has_news = False
+        """Whether a task has come or been abandoned since the loop last looked."""
         self._ids = itertools.count()
         self._arrival = asyncio.Event()
 
@@ -34,6 +36,7 @@ class TaskQueue:
         for task in tasks:
             task.id, task.queued_at = next(self._ids), time.monotonic()
             self._lane(task)[task] = None
+        self.has_news = True
         self._arrival.set()
 
     def first_for(self, free_slots: Sequence[int]) -> Task | None:
@@ -49,6 +52,7 @@ class TaskQueue:
         for task in tasks:
             task.abandon()
             self.remove(task)
+        self.has_news = True
 
     async def arrival(self) -> None:
         self._arrival.clear()

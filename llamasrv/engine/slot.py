@@ -1,35 +1,35 @@
 """A running task: its sequence, its clock, and the events and log lines of its life."""
 
 import time
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from llamasrv.cache.sequence import Sequence
 from llamasrv.engine.draft.policy import Account, Drafting
-from llamasrv.engine.embedding import Embedding
-from llamasrv.engine.generation import Generation, Limits, Piece
-from llamasrv.engine.task import Failed, Finished, Progress, Tally, Task, Token
+from llamasrv.engine.generation import Generation, Piece
+from llamasrv.engine.task import Event, Failed, Finished, Progress, Tally, Task, Token
 from llamasrv.errors import ApiError
 from llamasrv.logs import log
 
 
-class _Outcome(NamedTuple):
-    limits: Limits
-    predicted: int
-    has_new_line: bool
-    stop_type: str | None
+class SlotStatus(NamedTuple):
+    is_processing: bool = False
+    task_id: int = -1
+    settings: dict[str, Any] | None = None
+    predicted: int = 0
+    remaining: int = 0
+    has_new_line: bool = False
 
 
 class Slot:
     def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int, drafting: Drafting) -> None:
         self.id, self.task, self.sequence, self.reserved_pages = slot_id, task, sequence, reserved_pages
-        self.generation: Generation | _Outcome | None = task.job if isinstance(task.job, Generation) else None
+        self.generation = task.job if isinstance(task.job, Generation) else None
         self.account = Account(drafting, slot_id)
         self.is_started = False
         """False while it waits for another slot to evaluate their common prefix."""
         self._reused = self._evaluated = self._predicted = self._prompt_in_window = 0
         self._has_logged_shift = False
+        self._events: list[Event] = []
         self._began = time.monotonic()
         self._prompt_ended: float | None = None
         self._log = log.bind(slot_id=slot_id, task_id=task.id)
@@ -43,11 +43,20 @@ class Slot:
     def is_done(self) -> bool:
         return not self.sequence.owed
 
+    @property
+    def status(self) -> SlotStatus:
+        job, status = self.generation, SlotStatus(True, self.task.id, self.task.settings, self._predicted)
+        return (
+            status._replace(remaining=job.limits.tokens - self._predicted, has_new_line=job.has_new_line)
+            if job
+            else status
+        )
+
     def start(self, reused: int) -> None:
         self.is_started, self._reused = True, reused
         self._prompt_in_window = self.sequence.visible(self.sequence.prompt_length)
         self._log.info("kv cache rm [p0, end)", p0=reused)
-        self.task.send(Progress(self._tally()))
+        self._events.append(Progress(self._tally()))
 
     def wants_logits(self, count: int) -> bool:
         reaches_end = self.sequence.n_past + count == len(self.sequence.tokens)
@@ -65,10 +74,10 @@ class Slot:
             self._evaluated += count
             if sequence.n_past == sequence.prompt_length:
                 self._prompt_ended = time.monotonic()
-            self.task.send(Progress(self._tally()))
+            self._events.append(Progress(self._tally()))
         if piece and self.generation:
             self._predicted += 1
-            self.task.send(Token(self._tally(), piece))
+            self._events.append(Token(self._tally(), piece))
             if self.generation.stop_type is None or self._predicted < self.generation.predicted:
                 sequence.tokens.append(piece.draw.token)
 
@@ -82,15 +91,14 @@ class Slot:
             self._log.info("timings", stop_type=stop_type, queue_ms=queue_ms, **tally.timings)
         counts = {"n_past": sequence.n_past, "n_cache_tokens": tally.cached, "truncated": tally.truncated}
         self._log.info("slot released", n_ctx=sequence.window.size, **counts)
-        self.task.send(Failed(self.task, error) if error else Finished(tally))
+        self._events.append(Failed(self.task, error) if error else Finished(tally))
+        self.send_events()
 
-    def forget(self) -> None:
-        """Keep only what is reported of a free slot: prompts, samplers and embeddings can be large."""
-        no_tokens = np.empty(0, np.int32)
-        self.task = Task(no_tokens, Embedding("none"), id=self.task.id, settings=self.task.settings)
-        self.sequence = Sequence(no_tokens, self.sequence.window)
-        if ended := self.generation:
-            self.generation = _Outcome(ended.limits, ended.predicted, ended.has_new_line, ended.stop_type)
+    def send_events(self) -> None:
+        """Only the event loop's thread may wake a task's owner, so events wait here until it does."""
+        for event in self._events:
+            self.task.send(event)
+        self._events.clear()
 
     def _tally(self) -> Tally:
         sequence, now = self.sequence, time.monotonic()

@@ -24,6 +24,15 @@ class Share:
     pieces: list[Piece] = field(default_factory=list)
     error: ApiError | None = None
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether it was in mid-generation, and still is."""
+        return (
+            self.slot.is_generating
+            and not self.error
+            and bool(self.slot.generation and not self.slot.generation.stop_type)
+        )
+
     def ask(self, batch: Batch) -> None:
         """Ask for results from the rows that were last added to `batch`."""
         if isinstance(self.slot.task.job, Embedding):

@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 
 from llamasrv.build import BUILD, commit
-from llamasrv.engine.slot import Slot
+from llamasrv.engine.slot import SlotStatus
 from llamasrv.errors import NotSupportedError, UnavailableError
 from llamasrv.http.bodies import process_body
 from llamasrv.http.responses import json_response
@@ -70,16 +70,15 @@ async def set_props(request: web.Request) -> web.Response:
     return json_response({"success": True})
 
 
-def _describe(slot: Slot | None, is_busy: bool) -> dict[str, Any]:
-    generation = slot.generation if slot else None
+def _describe(status: SlotStatus) -> dict[str, Any]:
     next_token = {
-        "has_next_token": is_busy and generation is not None,
-        "has_new_line": generation.has_new_line if generation else False,
-        "n_remain": generation.limits.tokens - generation.predicted if generation else 0,
-        "n_decoded": generation.predicted if generation else 0,
+        "has_next_token": status.is_processing and status.remaining > 0,
+        "has_new_line": status.has_new_line,
+        "n_remain": status.remaining,
+        "n_decoded": status.predicted,
     }
-    task = {"id_task": slot.task.id, "params": slot.task.settings} if slot else {"id_task": -1, "params": {}}
-    return {"speculative": False, "is_processing": is_busy, **task, "next_token": [next_token]}
+    task = {"id_task": status.task_id, "params": status.settings or {}}
+    return {"is_processing": status.is_processing, **task, "next_token": [next_token]}
 
 
 @routes.get("/slots")
@@ -90,8 +89,8 @@ async def slots(request: web.Request) -> web.Response:
         raise NotSupportedError("This server does not support slots endpoint. Start it with `--slots`")
     if request.query.get("fail_on_no_slot") and None not in engine.slots:
         raise UnavailableError("no slot available")
-    described = [_describe(last, now is not None) for last, now in zip(engine.last_used, engine.slots, strict=True)]
-    return json_response([{"id": i, "n_ctx": engine.capacity.window, **slot} for i, slot in enumerate(described)])
+    common = {"n_ctx": engine.capacity.window, "speculative": engine.drafting.most > 0}
+    return json_response([{"id": i, **common, **_describe(status)} for i, status in enumerate(engine.statuses)])
 
 
 async def absent(request: web.Request) -> web.Response:

@@ -120,9 +120,10 @@ async def test_an_ended_task_is_freed_at_once_but_its_slot_still_reports_it(live
         assert [reference() for reference in references] == [None] * 4
     finally:
         gc.enable()
-    last = live.engine.last_used[0]
-    assert (last.task.id, last.task.settings) == (0, {"seed": 7})
-    assert last.generation.limits.tokens >= last.generation.predicted >= 3
+    last = live.engine.statuses[0]
+    assert (last.is_processing, last.task_id, last.settings) == (False, 0, {"seed": 7})
+    assert last.predicted >= 3
+    assert last.remaining == (10**6 if is_abandoned else 3) - last.predicted
 
 
 def lines_run(action):
