@@ -66,8 +66,8 @@ class _Ones:
 @contextmanager
 def _timer(stages: list[Stage], threads: int) -> Iterator[Callable[[int], float]]:
     def best_seconds(rows: int) -> float:
-        times = []
-        for _ in range(15):
+        times: list[float] = []
+        while len(times) < 15 or sum(times) < 3:  # on a shared host, other tenants can take seconds
             began = time.perf_counter()
             workers.run(rows)
             times.append(time.perf_counter() - began)

@@ -13,6 +13,11 @@ _FLUSH_SECONDS = 2
 
 
 def main() -> NoReturn:
+    if sys.argv[1:2] == ["bench"]:
+        from llamasrv.cli.bench import bench
+
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        sys.exit(bench(sys.argv[2:]))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))  # until there is something to drain
     config = parse_arguments(sys.argv[1:], os.environ)

@@ -39,7 +39,7 @@ def _read(flag: Flag, text: str) -> tuple[Flag, Any]:
 
 
 def _build_parser() -> _Parser:
-    parser = _Parser("llamasrv", "%(prog)s (-m FILE | -hf OWNER/NAME) [flags]", allow_abbrev=False)
+    parser = _Parser("llamasrv", "%(prog)s [bench] (-m FILE | -hf OWNER/NAME) [flags]", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"llamasrv {__version__}")
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)

@@ -32,6 +32,10 @@ def log_uncaught(error: BaseException | None) -> None:
     log.error("uncaught exception", exception="".join(traceback.format_exception(error)))
 
 
+def silence_logging() -> None:
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
 def start_logging(*, text: bool, verbose: bool, file: Path | None) -> LineWriter:
     streams: list[BinaryIO] = [open(sys.stdout.fileno(), "wb", closefd=False)]  # noqa: SIM115
     if file:

@@ -80,8 +80,8 @@ def test_a_preset_yields_to_flags():
 @pytest.mark.parametrize(
     "line",
     [
-        *("--lora a", "-md a", "--draft-max 4", "--slot-save-path a", "--metrics", "--chat-template a", "-sm none"),
-        *("-ngl 99", "-mg 1", "-ts 1,1", "-ctk q8_0", "--pooling rank", "--ctx 5", "-hf a/b", "--hf-file a"),
+        *("--lora a", "-hfd a/b", "--draft-max -1", "--slot-save-path a", "--metrics", "--chat-template a", "-sm none"),
+        *("-ngl 99", "-mg 1", "-ts 1,1", "-ctk q4_0", "--pooling rank", "--ctx 5", "-hf a/b", "--hf-file a"),
         *("-c many", "-c -5", "-c", "-c 2 -np 3", "--port 70000", "--top-p -1", "--mirostat 3", "--top-k 1.5", "-l 5"),
         *("--rope-freq-base nan", "--api-key ,", "--api-key-file missing", "--path missing", "--ssl-key-file a"),
         *("--log-file missing/log", "--log-file ~no-such-user/log", "--api-prefix /{a}", "stray"),
