@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -18,28 +19,45 @@ def cache_home() -> Path:
     return Path(os.environ.get("LLAMASRV_CACHE") or default)
 
 
-@cache
-def _folder_for(package: Path) -> str:
-    """Numba notices only an edit to a function's own file, so the folder is named by all of its neighbours."""
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for source in sorted(package.glob("*.py")):
+def source_digest(*packages: Path) -> str:
+    """Numba notices an edit only to a function's own file, so the cache goes by all that it could depend on."""
+    digest = hashlib.sha256()
+    for source in sorted({source for package in packages for source in package.rglob("*.py")}):
         digest.update(source.read_bytes())
-    folder = cache_home() / "kernels" / f"{package.name}-{digest.hexdigest()[:16]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
-    return str(folder)
+    return digest.hexdigest()[:16]
+
+
+@cache
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        warnings.warn(f"kernels are compiled at every start; LLAMASRV_CACHE can name a folder: {error}", stacklevel=1)
+        return False
+    return True
+
+
+@cache
+def _folder_for(package: Path) -> Path:
+    return cache_home() / "kernels" / f"{package.name}-{source_digest(package, Path(__file__).parent)}"
+
+
+def _options(function: Callable[..., Any]) -> dict[str, Any]:
+    """`fastmath` stays off: it would let sums reorder."""
+    folder = _folder_for(Path(inspect.getfile(function)).parent)
+    numba.config.CACHE_DIR = str(folder)
+    return {"cache": _is_writable(folder.parent), "error_model": "numpy"}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, to run without the GIL. `fastmath` stays off: it would let sums reorder."""
-    numba.config.CACHE_DIR = _folder_for(Path(inspect.getfile(function)).parent)
-    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    """Compile on first use, to run without the GIL."""
+    return numba.njit(nogil=True, **_options(function))(function)
 
 
 def callback(function: Callable[..., None], *argument_types: Any) -> Any:
     """Compile now, with the C calling convention, so that other kernels can call the result's `address`."""
-    numba.config.CACHE_DIR = _folder_for(Path(inspect.getfile(function)).parent)
     if constants := "_".join(str(int(cell.cell_contents)) for cell in function.__closure__ or ()):
         # Cached closures of one function would otherwise share a symbol, and the first loaded would answer for all.
         function.__qualname__ = f"{function.__name__}_{constants}"
-    return numba.cfunc(numba.void(*argument_types), cache=True, error_model="numpy")(function)
+    return numba.cfunc(numba.void(*argument_types), **_options(function))(function)

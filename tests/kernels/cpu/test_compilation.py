@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
+from llamasrv_kernels.jit import source_digest
 from tests.support.models import TinyModel
 
 ROOT = Path(__file__).parents[3]
@@ -44,3 +45,25 @@ def test_all_is_compiled_at_the_first_load_and_nothing_after(tmp_path):
     first, second = (python("-c", COUNT_COMPILATIONS, model, LLAMASRV_CACHE=str(tmp_path)).split() for _ in range(2))
     assert int(first[0]) > 0
     assert [first[1], *second] == ["0", "0", "0"]
+
+
+def test_an_edit_to_any_source_gives_a_new_cache(tmp_path):
+    (tmp_path / "inner").mkdir()
+    digests = {source_digest(tmp_path)}
+    for name in ("formats.py", "inner/simd.py"):
+        (tmp_path / name).write_text("LANES = 16")
+        digests.add(source_digest(tmp_path))
+    assert len(digests) == 3
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path):
+    (tmp_path / "file").touch()
+    script = """
+import warnings
+with warnings.catch_warnings(record=True) as caught:
+    from llamasrv.sampling.sampler import warm_up
+    warm_up()
+print(*(warning.message for warning in caught), sep="\\n")
+"""
+    [warning] = python("-c", script, LLAMASRV_CACHE=str(tmp_path / "file")).splitlines()
+    assert "LLAMASRV_CACHE" in warning
