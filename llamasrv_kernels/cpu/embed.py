@@ -39,7 +39,12 @@ def _float_kernel(type_id: int) -> Callable[..., None]:
 @cache
 def _quantized_kernel(type_id: int) -> Callable[..., None]:
     layout = layout_of(type_id)
-    block, group, zero, signed = layout.format.block, layout.format.group, layout.format.quants.zero, layout.signed
+    block, group, zero, in_shorts = (
+        layout.format.block,
+        layout.format.group,
+        layout.format.quants.zero,
+        layout.in_shorts,
+    )
     has_scales, has_mins, has_dmin = bool(layout.format.scales), bool(layout.format.mins), len(layout.halves) > 1
     quants, scales, mins = expanded_offsets(layout)
 
@@ -51,15 +56,17 @@ def _quantized_kernel(type_id: int) -> Callable[..., None]:
                 expand(type_id, (a.heads, a.planes, a.plane_bytes), token // LANES * a.blocks + index, scratch)
                 for part in range(block // group):
                     step, offset = pointer(lane, np.float32)[0], np.float32(0)
-                    if has_scales:
+                    if has_scales and not in_shorts:
                         step *= pointer(lane + scales + part * VECTOR_BYTES, np.int16)[0]
                     if has_dmin:
                         offset = pointer(lane + VECTOR_BYTES, np.float32)[0]
                     if has_mins:
                         offset *= -np.float32(pointer(lane + mins + part // 2 * VECTOR_BYTES, np.int16)[part % 2])
                     for i in range(part * group, (part + 1) * group):
-                        word = lane + quants + i // 4 * VECTOR_BYTES
-                        quant = pointer(word, np.int8)[i % 4] if signed else pointer(word, np.uint8)[i % 4]
+                        if in_shorts:
+                            quant = pointer(lane + quants + i // 2 * VECTOR_BYTES, np.int16)[i % 2]
+                        else:
+                            quant = pointer(lane + quants + i // 4 * VECTOR_BYTES, np.uint8)[i % 4]
                         out[index * block + i] = step * np.float32(quant - zero) + offset
 
     return look_up_quants

@@ -58,12 +58,13 @@ def unit_offset(unit: Offset, unit_bytes: int, plane_bytes: Offset) -> Offset:
 
 @dataclass(frozen=True)
 class Rounding:
-    """The record for one block of one token's activations: int8 quants, their step, and sums that products need.
+    """The record for one block of one token's activations: quants, their step, and sums that products need.
 
     The records of a chunk of tokens lie side by side, block after block.
     """
 
     block: int
+    quant_bytes: int
     zero: int
     """The weights' zero point. If there is one, each `group` has a pair of shorts that starts its sum at minus
     the zero point's share. That centres the sum, so twice as many products fit in a short."""
@@ -73,7 +74,7 @@ class Rounding:
 
     @property
     def step(self) -> int:
-        return self.block
+        return self.block * self.quant_bytes
 
     @property
     def extras(self) -> int:
@@ -97,11 +98,15 @@ class Layout:
         self.factor_pieces = word_pieces(factor_width, factor_words)
         self.factors_start = len(self.halves) * HALVES_BYTES
         self.head_bytes = self.factors_start + round_up(factor_width * factor_words, 8) // 8 * VECTOR_BYTES
-        self.signed = stored.quants.signed or bool(stored.codebook)
-        largest = 128 if self.signed else stored.quants.zero or 2**stored.quants.width - 1
+        self.in_shorts = stored.quants.signed or bool(stored.codebook)
+        """Products of full bytes would overflow AVX2's byte instruction, so these are multiplied as shorts."""
+        self.operands = stored.block // (2 if self.in_shorts else 4)
+        """The vectors of quants that a block unpacks to."""
+        largest = stored.quants.zero or 2**stored.quants.width - 1
         self.run_words = min(stored.group // 4, 32767 // (2 * 127 * largest))
-        """How many words' products can be added up in shorts."""
-        self.rounding = Rounding(stored.block, stored.quants.zero, stored.group, stored.dmin is not None)
+        """How many words' products of bytes can be added up in shorts."""
+        quant_bytes, has_sums = 2 if self.in_shorts else 1, stored.dmin is not None
+        self.rounding = Rounding(stored.block, quant_bytes, stored.quants.zero, stored.group, has_sums)
 
 
 @cache

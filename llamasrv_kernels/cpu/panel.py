@@ -8,6 +8,7 @@ from llamasrv_kernels.cpu.layout import HALVES_BYTES, UNIT_WORDS, Layout, Piece,
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, traced
 
 EACH_BYTE, EACH_SHORT = 0x01010101, 0x00010001
+_PREFETCH_BYTES = 512  # asked for one line at a time: a whole unit at once is slower than none
 
 
 def _load_word(start: Int, pieces: list[Piece]) -> Vec:
@@ -28,10 +29,21 @@ class StoredPanel:
         units = [index * layout.units + unit for unit in range(layout.units)]
         self._units = [planes + unit_offset(unit, layout.unit_bytes, plane_bytes) for unit in units]
 
-    def quants(self, word: int) -> Vec:
-        unit, word = divmod(word, UNIT_WORDS)
-        quants = _load_word(self._units[unit], self.layout.quant_pieces[word])
-        return simd.look_up(self.layout.format.codebook, quants) if self.layout.format.codebook else quants
+    def quants(self, operand: int) -> Vec:
+        """Four unsigned bytes in each lane; or two shorts, already scaled."""
+        layout = self.layout
+        word, pair = divmod(operand, 2) if layout.in_shorts else (operand, 0)
+        if pair == 0 and word % UNIT_WORDS < layout.format.quants.width:
+            simd.prefetch(self._units[word // UNIT_WORDS] + word % UNIT_WORDS * VECTOR_BYTES + _PREFETCH_BYTES)
+        quants = _load_word(self._units[word // UNIT_WORDS], layout.quant_pieces[word % UNIT_WORDS])
+        if not layout.in_shorts:
+            return quants
+        if layout.format.codebook:
+            quants = simd.look_up(layout.format.codebook, quants)
+        shorts = simd.bytes_to_shorts(quants, 2 * pair, 2 * pair + 1, high=True)
+        if not layout.format.scales:
+            return shorts  # 256 times too large, which `half` makes up for
+        return simd.scale_high_bytes(shorts, self.scale(4 * word // layout.format.group))
 
     def scale(self, group: int) -> Vec:
         """In both shorts of each lane."""
@@ -49,7 +61,8 @@ class StoredPanel:
 
     def half(self, which: int) -> Vec:
         """`d` or `dmin`."""
-        return simd.load_halves(self._head + which * HALVES_BYTES)
+        half = simd.load_halves(self._head + which * HALVES_BYTES)
+        return half / 256.0 if self.layout.in_shorts and not self.layout.format.scales else half
 
     def _factors(self, index: int) -> Vec:
         return _load_word(self._head + self.layout.factors_start, self.layout.factor_pieces[index // 4])
@@ -58,14 +71,14 @@ class StoredPanel:
 def expanded_offsets(layout: Layout) -> tuple[int, int, int]:
     """Where the quants, the scales and the mins start. The halves come first."""
     quants = len(layout.halves) * VECTOR_BYTES
-    scales = quants + layout.format.block // 4 * VECTOR_BYTES
+    scales = quants + layout.operands * VECTOR_BYTES
     return quants, scales, scales + layout.groups * VECTOR_BYTES
 
 
 class ExpandedPanel:
     """One vector for each thing that a `StoredPanel` gives."""
 
-    MOST_BYTES = (64 + 16 + 8 + 2) * VECTOR_BYTES
+    MOST_BYTES = (2 + 128 + 16 + 8) * VECTOR_BYTES
 
     def __init__(self, layout: Layout, start: Int) -> None:
         self.layout = layout
@@ -76,15 +89,15 @@ class ExpandedPanel:
         layout = self.layout
         for start, count, read in (
             (self._halves, len(layout.halves), stored.half),
-            (self._quants, layout.format.block // 4, stored.quants),
+            (self._quants, layout.operands, stored.quants),
             (self._scales, layout.groups if layout.format.scales else 0, stored.scale),
             (self._mins, layout.groups // 2 if layout.format.mins else 0, stored.mins),
         ):
             for index in range(count):
                 simd.store(start + index * VECTOR_BYTES, read(index))
 
-    def quants(self, word: int) -> Vec:
-        return simd.load_ints(self._quants + word * VECTOR_BYTES)
+    def quants(self, operand: int) -> Vec:
+        return simd.load_ints(self._quants + operand * VECTOR_BYTES)
 
     def scale(self, group: int) -> Vec:
         return simd.load_ints(self._scales + group * VECTOR_BYTES)

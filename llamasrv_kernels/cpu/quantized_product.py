@@ -1,4 +1,4 @@
-"""Quantized weights times int8 activations. Sums within a block are exact integers."""
+"""Quantized weights times rounded activations. Sums within a block are exact integers."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,19 +18,29 @@ from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, trace
 _TOKENS_WORTH_EXPANDING = 10
 
 
-def _scaled_products(panel: Panel, records: list[Int]) -> list[Vec]:
+def _short_products(panel: Panel, records: list[Int]) -> list[Vec]:
+    """For each token, the block's sum of `quant * activation`."""
+    totals = [constant(0)] * len(records)
+    for operand in range(panel.layout.operands):
+        quants = panel.quants(operand)
+        for t, record in enumerate(records):
+            totals[t] = simd.settled(totals[t] + simd.dot_shorts(quants, simd.broadcast_int(record + 4 * operand)))
+    return totals
+
+
+def _byte_products(panel: Panel, records: list[Int]) -> list[Vec]:
     """For each token, the block's sum of `scale * quant * activation`."""
     layout, rounding = panel.layout, panel.layout.rounding
     totals = [constant(0)] * len(records)
-    for first in range(0, rounding.block // 4, layout.run_words):
+    for first in range(0, layout.operands, layout.run_words):
         group = 4 * first // rounding.group
         starts = [record + rounding.extras + 4 * group for record in records]
         shorts = [simd.broadcast_int(start) if rounding.zero else constant(0) for start in starts]
         for word in range(first, first + layout.run_words):
             quants = panel.quants(word)
             for t, record in enumerate(records):
-                products = simd.dot_bytes(quants, simd.broadcast_int(record + 4 * word), left_is_signed=layout.signed)
-                shorts[t] = products if layout.signed else simd.settled(simd.add_shorts(shorts[t], products))
+                products = simd.dot_bytes(quants, simd.broadcast_int(record + 4 * word))
+                shorts[t] = simd.settled(simd.add_shorts(shorts[t], products))
         scale = panel.scale(group) if layout.format.scales else EACH_SHORT
         totals = [simd.settled(total + simd.dot_shorts(run, scale)) for total, run in zip(totals, shorts, strict=True)]
     return totals
@@ -52,7 +62,7 @@ def _min_products(panel: Panel, records: list[Int]) -> list[Vec]:
 def _add_block(panel: Panel, tokens: int, first_record: Int, totals: Int) -> None:
     layout = panel.layout
     records = [first_record + t * layout.rounding.size for t in range(tokens)]
-    parts = [_scaled_products(panel, records)]
+    parts = [(_short_products if layout.in_shorts else _byte_products)(panel, records)]
     if layout.format.dmin is not None:
         parts.append(_min_products(panel, records))
     halves = [panel.half(which) for which in range(len(parts))]

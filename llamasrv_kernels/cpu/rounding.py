@@ -1,4 +1,4 @@
-"""Rounds activations to int8, block by block, for the quantized products."""
+"""Rounds activations to integers, block by block, for the quantized products."""
 
 from collections.abc import Callable
 from functools import cache, reduce
@@ -14,6 +14,8 @@ from llamasrv_kernels.cpu.memory import allocate, round_up
 from llamasrv_kernels.cpu.stage import Arguments, Stage
 from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, constant, traced
 
+LARGEST_QUANT = {1: 127.0, 2: 2047.0}  # by bytes; any more, and a block's sum of shorts could overflow
+
 
 def allocate_records(rounding: Rounding, rows: int, blocks: int) -> NDArray[np.uint8]:
     return allocate((round_up(rows, TILE_TOKENS), blocks, rounding.size))
@@ -27,16 +29,16 @@ def locate_records(records: int, token: int, rows: int, blocks: int, size: int) 
     return records + (start * blocks + token - start) * size, tiles * TILE_TOKENS * size
 
 
-def store_rounded(values: list[Vec], target: Int, step: Int) -> list[Vec]:
-    """Write a block as int8, and the step that scales it back. Gives the integers."""
+def store_rounded(values: list[Vec], target: Int, step: Int, size: int) -> list[Vec]:
+    """Write a block as integers of `size` bytes, and the step that scales it back. Gives the integers."""
     # Magnitudes order like their bits. Compared so, a NaN wins, and reaches the output through the step.
     magnitudes = [simd.as_ints(value) & 0x7FFFFFFF for value in values]
     peak = simd.as_floats(simd.fold(simd.maximum, reduce(simd.maximum, magnitudes)))
-    simd.store_first(step, peak / 127.0)
-    inverse = constant(127.0) / simd.maximum(peak, 1e-30)
+    simd.store_first(step, peak / LARGEST_QUANT[size])
+    inverse = constant(LARGEST_QUANT[size]) / simd.maximum(peak, 1e-30)
     quants = [simd.round_to_ints(value * inverse) for value in values]
     for i, vector in enumerate(quants):
-        simd.store_bytes(target + i * LANES, vector)
+        simd.store_narrow(target + i * LANES * size, vector, size)
     return quants
 
 
@@ -44,7 +46,7 @@ def store_rounded(values: list[Vec], target: Int, step: Int) -> list[Vec]:
 def _round_block(type_id: int, source: Int, record: Int) -> None:
     rounding = layout_of(type_id).rounding
     values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(rounding.block // LANES)]
-    quants = store_rounded(values, record, record + rounding.step)
+    quants = store_rounded(values, record, record + rounding.step, rounding.quant_bytes)
     per_group = rounding.group // LANES
     for group in range(rounding.block // rounding.group):
         sums = reduce(add, quants[group * per_group :][:per_group])

@@ -116,8 +116,10 @@ def store(address: Int, vector: Vec) -> None:
     _store(address, vector.registers, 4)
 
 
-def store_bytes(address: Int, ints: Vec) -> None:
-    _store(address, [emit().trunc(r, ir.VectorType(I8, REGISTER_LANES)) for r in ints.registers], 1)
+def store_narrow(address: Int, ints: Vec, size: int) -> None:
+    """Write the low `size` bytes of each lane."""
+    narrow = ir.VectorType(ir.IntType(8 * size), REGISTER_LANES)
+    _store(address, [emit().trunc(register, narrow) for register in ints.registers], size)
 
 
 def store_halves(address: Int, floats: Vec) -> None:
@@ -131,7 +133,7 @@ def store_halves(address: Int, floats: Vec) -> None:
     finite = where_less(magnitude, (127 - 14) << 23, subnormal, normal)
     half = where_less(magnitude, (127 + 16) << 23, finite, where_less(0x7F800000, magnitude, 0x7E00, 0x7C00))
     signed = half | (as_ints(floats) >> 16 & 0x8000)
-    _store(address, [emit().trunc(register, _HALF_BITS) for register in signed.registers], 2)
+    store_narrow(address, signed, 2)
 
 
 def store_first(address: Int, vector: Vec, size: int = 4) -> None:
@@ -214,11 +216,17 @@ def add_shorts(left: Vec, right: Vec | int) -> Vec:
     return _viewed_as(_SHORTS, emit().add, left, right)
 
 
-def bytes_to_shorts(ints: Vec, low: int, high: int) -> Vec:
-    """Widen bytes `low` and `high` of each lane to its two shorts."""
+def bytes_to_shorts(ints: Vec, first: int, second: int, *, high: bool = False) -> Vec:
+    """Make two bytes of each lane the low bytes of its two shorts; or the high ones, which keeps their sign."""
     blank = _BYTES.count
-    order = [i for lane in range(REGISTER_LANES) for i in (4 * lane + low, blank, 4 * lane + high, blank)]
+    shorts = [(4 * lane + byte, blank) for lane in range(REGISTER_LANES) for byte in (first, second)]
+    order = [i for short in shorts for i in (short[::-1] if high else short)]
     return _viewed_as(_BYTES, lambda r: shuffle(r, _BYTES(None), order), ints)
+
+
+def scale_high_bytes(shorts: Vec, factors: Vec) -> Vec:
+    """Each short becomes its signed high byte times its factor."""
+    return _viewed_as(_SHORTS, lambda x, y: emit().mul(emit().ashr(x, _SHORTS(8)), y), shorts, factors)
 
 
 def look_up(table: Sequence[int], indices: Vec) -> Vec:
@@ -235,19 +243,17 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
     return _viewed_as(_BYTES, search, indices)
 
 
-def dot_bytes(left: Vec, right: Vec, *, left_is_signed: bool) -> Vec:
-    """Each short gets the sum of two products of bytes, which must fit. `right` is signed, and never -128."""
+def dot_bytes(left: Vec, right: Vec) -> Vec:
+    """Each short gets the sum of two products of an unsigned and a signed byte, which must fit."""
     b = emit()
 
     def native(x: Any, y: Any) -> Any:
-        if left_is_signed:
-            x, y = _call("llvm.abs.v32i8", _BYTES, x, cgutils.false_bit), _call("llvm.x86.avx2.psign.b", _BYTES, y, x)
         return _call("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, x, y)
 
     def portable(x: Any, y: Any) -> Any:
-        eight, shift_x = _SHORTS(8), b.ashr if left_is_signed else b.lshr
-        low = b.mul(shift_x(b.shl(x, eight), eight), b.ashr(b.shl(y, eight), eight))
-        return b.add(low, b.mul(shift_x(x, eight), b.ashr(y, eight)))
+        eight = _SHORTS(8)
+        low = b.mul(b.and_(x, _SHORTS(0xFF)), b.ashr(b.shl(y, eight), eight))
+        return b.add(low, b.mul(b.lshr(x, eight), b.ashr(y, eight)))
 
     return _viewed_as(_BYTES, native, left, right) if AVX2 else _viewed_as(_SHORTS, portable, left, right)
 

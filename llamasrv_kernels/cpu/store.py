@@ -21,7 +21,7 @@ from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, traced
 def _encode_block(quantized: int, source: Int, target: Int) -> None:
     values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(BLOCK // LANES)]
     if quantized:
-        store_rounded(values, target, target + BLOCK)
+        store_rounded(values, target, target + BLOCK, 1)
         return
     for i, vector in enumerate(values):
         simd.store_halves(target + 2 * LANES * i, vector)

@@ -9,6 +9,7 @@ import pytest
 
 from llamasrv_kernels.cpu.embed import embed_stage
 from llamasrv_kernels.cpu.float_product import float_product_stage
+from llamasrv_kernels.cpu.layout import layout_of
 from llamasrv_kernels.cpu.matrix import load_matrices
 from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
 from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
@@ -70,18 +71,18 @@ def multiply(weight, x, batch=TOKENS):
     return np.concatenate(results)
 
 
-def rounded(x, block):
-    blocks = x.reshape(len(x), -1, block)
+def rounded(x, rounding):
+    blocks, largest = x.reshape(len(x), -1, rounding.block), {1: 127, 2: 2047}[rounding.quant_bytes]
     peaks = np.abs(blocks).max(axis=2, keepdims=True)
-    quants = np.rint(blocks * (np.float32(127) / np.maximum(peaks, np.float32(1e-30))))
-    return (quants * peaks.astype(np.float64) / 127).reshape(x.shape)
+    quants = np.rint(blocks * (np.float32(largest) / np.maximum(peaks, np.float32(1e-30))))
+    return (quants * peaks.astype(np.float64) / largest).reshape(x.shape)
 
 
 def test_product_matches_gguf(weight):
     x, exact = activations(weight), gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
     got = multiply(weight, x)
     scale = np.outer(np.linalg.norm(x.astype(np.float64), axis=1), np.linalg.norm(exact, axis=1))
-    seen = x if weight.type in FLOATS else rounded(x, QUANTIZED[weight.type].block)
+    seen = x if weight.type in FLOATS else rounded(x, layout_of(weight.type).rounding)
     assert (np.abs(got - seen @ exact.T) <= 2e-6 * scale).all()
     assert (np.abs(got - x @ exact.T) <= 4e-3 * scale).all()
 
