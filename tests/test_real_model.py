@@ -34,7 +34,9 @@ def test_it_knows_the_capital_of_france(smol):
 
 
 def test_it_ends_its_turn(smol):
-    prompt = "<|im_start|>user\nWhat is the capital of Italy?<|im_end|>\n<|im_start|>assistant\n"
+    # Without a system message, stopping and going on are nearly tied.
+    prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    prompt += "<|im_start|>user\nWhat is the capital of Italy?<|im_end|>\n<|im_start|>assistant\n"
     answer = smol.complete(prompt, n_predict=60, ignore_eos=False)
     assert (answer["stop_type"], "Rome" in answer["content"], "<|" in answer["content"]) == ("eos", True, False)
 
