@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamasrv.text.table import ABSENT, UNSPLIT, Bytes, Integers, Table, look_up
+from llamasrv.text.table import ABSENT, UNSPLIT, Bytes, Integers, Table, are_equal, hash_of, look_up
 from llamasrv_kernels.jit import kernel
 
 # Two bytes that UTF-8 never uses carry structure inside the text.
@@ -17,6 +17,7 @@ PLACEHOLDER = -1  # the token that SPECIAL becomes
 # tokens could change with what follows, so they are merged again as the start of the next.
 WINDOW = 1 << 14
 OVERLAP = 1 << 11
+_REMEMBERED = 1 << 9
 
 
 class MergeRules(NamedTuple):
@@ -34,6 +35,7 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
     ends = np.empty(min(len(text), WINDOW), np.int32)
     starts = np.empty(len(ends) + 1, np.int32)
     heap = [0]
+    merged = np.zeros((_REMEMBERED, 4), np.int64)  # by hash, a word's start and size, and the span of its tokens
     count = start = 0
     while start < len(text):
         if text[start] >= SPECIAL:
@@ -46,8 +48,16 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
         size = 1
         while size < WINDOW and start + size < len(text) and text[start + size] < SPECIAL:
             size += 1
+        entry, first = hash_of(text, start, start + size, UNSPLIT) % _REMEMBERED, count
+        if size == merged[entry, 1] < WINDOW and are_equal(text, merged[entry, 0], text, start, size):
+            for earlier in range(merged[entry, 2], merged[entry, 3]):
+                tokens[count] = tokens[earlier]
+                count += 1
+            start += size
+            continue
+
         word = text[start : start + size]
-        if rules.whole_words and look_up(rules.tokens, word, UNSPLIT) != ABSENT:
+        if rules.whole_words and look_up(rules.tokens, text, start, start + size, UNSPLIT) != ABSENT:
             ends[0] = size
         else:
             _merge(rules.ranks, rules.byte_level, word, ends, starts, heap)
@@ -55,7 +65,7 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
         left, settled = 0, size - OVERLAP if size == WINDOW else size
         while left < settled:
             end = int(ends[left])
-            token = look_up(rules.tokens, word[left:end], UNSPLIT)
+            token = look_up(rules.tokens, word, left, end, UNSPLIT)
             if token != ABSENT:
                 tokens[count] = token
                 count += 1
@@ -64,6 +74,7 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
                     tokens[count] = rules.byte_tokens[word[position]]
                     count += tokens[count] != ABSENT
             left = end
+        merged[entry, 0], merged[entry, 1], merged[entry, 2], merged[entry, 3] = start, size, first, count
         start += left
     return tokens[:count]
 
@@ -73,7 +84,7 @@ def _merge(ranks: Table, byte_level: bool, word: Bytes, ends: Integers, starts: 
     """Leave the word's symbols as a chain: the one at `i` stops at `ends[i]`, and the one before is at `starts[i]`."""
 
     def offer(left: int, middle: int, end: int) -> None:
-        rank = look_up(ranks, word[left:end], middle - left if byte_level else UNSPLIT)
+        rank = look_up(ranks, word, left, end, middle - left if byte_level else UNSPLIT)
         if rank != ABSENT:
             heapq.heappush(heap, rank << 32 | left << 16 | end)
 

@@ -48,7 +48,7 @@ def _mark(
             end = start + length
             if not (edges[row, 0, text[start]] and edges[row, 1, text[end - 1]]):
                 continue
-            token = look_up(table, text[start:end], UNSPLIT)
+            token = look_up(table, text, start, end, UNSPLIT)
             if token == ABSENT:
                 continue
             while strips[token] and end < len(text) and (text[end] == _SPACE or _TAB <= text[end] <= _CARRIAGE_RETURN):

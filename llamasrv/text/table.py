@@ -1,9 +1,10 @@
 """A hash table from byte strings to integers that compiled code can read without the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import ArrayLike, NDArray
 
 from llamasrv_kernels.jit import kernel
@@ -40,35 +41,50 @@ def build_table(keys: Sequence[bytes], values: ArrayLike, splits: ArrayLike = UN
     return table
 
 
-@kernel
-def look_up(table: Table, key: Bytes, split: int) -> int:
-    return int(table.slots[_slot_for(table, key, split), _VALUE])
+# Slicing an array, or even naming one, counts references atomically, which would cost more than the search.
+_uncounted: Callable[[Callable[..., int]], Callable[..., int]] = register_jitable(_nrt=False)
+
+
+@_uncounted
+def look_up(table: Table, text: Bytes, start: int, end: int, split: int) -> int:
+    """The value of `text[start:end]`."""
+    return int(table.slots[_slot_for(table, text, start, end, split), _VALUE])
 
 
 @kernel
 def _insert(table: Table, entries: Integers) -> None:
     for entry in entries:
-        key = table.keys[entry[_START] : entry[_START] + entry[_LENGTH]]
-        slot = _slot_for(table, key, np.int64(entry[_SPLIT]))
+        start = np.int64(entry[_START])
+        slot = _slot_for(table, table.keys, start, start + entry[_LENGTH], np.int64(entry[_SPLIT]))
         for column in range(4):
             table.slots[slot, column] = entry[column]
 
 
-@kernel
-def _slot_for(table: Table, key: Bytes, split: int) -> int:
+@_uncounted
+def hash_of(text: Bytes, start: int, end: int, split: int) -> int:
+    digest = np.uint64(split + 1)
+    for position in range(start, end):
+        digest = (digest + np.uint64(text[position])) * np.uint64(0x9E3779B97F4A7C15)
+    return int(np.int64(digest >> np.uint64(32)))
+
+
+@_uncounted
+def are_equal(left: Bytes, left_start: int, right: Bytes, right_start: int, length: int) -> int:
+    same = 0
+    while same < length and left[left_start + same] == right[right_start + same]:
+        same += 1
+    return same == length
+
+
+@_uncounted
+def _slot_for(table: Table, text: Bytes, start: int, end: int, split: int) -> int:
     """The slot that holds the key, or the empty one where it belongs."""
     keys, slots = table
-    digest = np.uint64(split + 1)
-    for position in range(len(key)):
-        digest = (digest + np.uint64(key[position])) * np.uint64(0x9E3779B97F4A7C15)
-    length, mask = len(key), len(slots) - 1
-    slot = np.int64(digest >> np.uint64(32)) & mask
+    length, mask = end - start, len(slots) - 1
+    slot = hash_of(text, start, end, split) & mask
     while slots[slot, _LENGTH] != ABSENT:
-        if slots[slot, _LENGTH] == length and slots[slot, _SPLIT] == split:
-            same = 0
-            while same < length and keys[slots[slot, _START] + same] == key[same]:
-                same += 1
-            if same == length:
-                break
+        may_match = slots[slot, _LENGTH] == length and slots[slot, _SPLIT] == split
+        if may_match and are_equal(keys, np.int64(slots[slot, _START]), text, start, length):
+            break
         slot = (slot + 1) & mask
-    return int(slot)
+    return slot

@@ -8,7 +8,7 @@ import regex
 from llamasrv.text.merging import BREAK
 
 _BREAK = bytes([BREAK]).decode(errors="surrogateescape")
-_PARTS_PER_BLOCK = 512  # the GIL is held for about one block at a time
+_PARTS_PER_BLOCK = 2048  # the GIL is held for about one block at a time
 _LONG_TEXT = 1 << 14
 
 
