@@ -2,16 +2,17 @@
 
 import argparse
 import inspect
-import random
 import shlex
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
-from benchmarks.server import LLAMASRV, Server, launch, prose
+from benchmarks.server import LLAMASRV, Server, launch
 
 _TIMED = shlex.join([sys.executable, "-m", "benchmarks.timed_server"])
+_MANUAL = Path(__file__).parents[1] / "docs/api.md"
 _LETTER = (
     "Dear Committee, thank you for your letter of 3 March. I am sorry to say that the roof of the village hall is in "
     "a worse state than we feared, and that the money set aside last year will cover less than half of the repair. "
@@ -53,7 +54,7 @@ def _drafting(drafting: Server, plain: Server, rounds: int) -> None:
 
 
 def _first_token(server: Server, rounds: int) -> None:
-    text = server.post("/tokenize", {"content": prose(random.Random(0), 2000)})["tokens"][:2000]
+    text = server.post("/tokenize", {"content": _MANUAL.read_text()})["tokens"][:2000]
     fields = {"prompt": server.post("/detokenize", {"tokens": text})["content"], "ignore_eos": True}
     ratios = []
     for _ in range(4 * rounds):

@@ -1,0 +1,64 @@
+"""The most that this machine can read and multiply. On a shared host that changes by the second, so probe it often."""
+
+import time
+from collections.abc import Callable
+
+from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.cpu.memory import allocate
+from llamasrv_kernels.cpu.stage import Arguments, Stage
+from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, constant, traced
+from llamasrv_kernels.cpu.workers import Workers
+
+Probe = Callable[[], float]
+_STREAMS, _PIECE_BYTES, _PIECES = 4, 1 << 14, 1 << 13
+_WORDS, _TOKENS, _ROUNDS, _BATCHES = 64, 4, 1000, 256
+
+
+@traced
+def _read_lines(start: Int, gap: Int, sink: Int) -> None:
+    lines = [simd.load_ints(start + gap * stream) for stream in range(_STREAMS)]
+    simd.store(sink, simd.settled(sum(lines, constant(0))))
+
+
+def _read(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    for offset in range(first * _PIECE_BYTES, last * _PIECE_BYTES, VECTOR_BYTES):
+        _read_lines(a.memory + offset, _PIECES * _PIECE_BYTES, scratch)
+
+
+@traced
+def _bare_products(data: Int) -> None:
+    weights, totals = simd.load_ints(data), [constant(0)] * _TOKENS
+    for index in range(_WORDS * _TOKENS):
+        products = simd.dot_bytes(weights, simd.broadcast_int(data + 4 * index))
+        totals[index % _TOKENS] = simd.settled(simd.add_shorts(totals[index % _TOKENS], products))
+    simd.store(data + 4 * _WORDS * _TOKENS, sum(totals, constant(0)))
+
+
+def _multiply(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    for _ in range((last - first) * _ROUNDS):
+        _bare_products(scratch)
+
+
+def probe(workers: Workers, rows: int, amount: int) -> Probe:
+    """Runs `workers` once, and gives `amount` in thousands of millions a second."""
+
+    def rate() -> float:
+        began = time.perf_counter()
+        workers.run(rows)
+        return amount / (time.perf_counter() - began) / 1e9
+
+    return rate
+
+
+def bandwidth(threads: int) -> Probe:
+    """Bytes read, in four streams on each thread."""
+    memory = allocate((_STREAMS * _PIECES * _PIECE_BYTES,), huge_pages=True)
+    memory[:] = 1
+    stage = Stage(_read, {"memory": memory}, (), (), parts=_PIECES, scratch_bytes=VECTOR_BYTES)
+    return probe(Workers([[stage]], threads), 1, memory.size)
+
+
+def multiply_adds(threads: int) -> Probe:
+    """Of int8, with nothing to unpack or scale."""
+    stage = Stage(_multiply, {"unused": 0}, (), (), parts=_BATCHES, scratch_bytes=4096)
+    return probe(Workers([[stage]], threads), 1, _BATCHES * _ROUNDS * _WORDS * _TOKENS * VECTOR_BYTES)
