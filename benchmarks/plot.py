@@ -1,4 +1,4 @@
-"""Draws the ratios in the output of `benchmarks.speed`: a dot for each round, a bar for the median. Needs matplotlib."""
+"""Draws the output of `benchmarks.speed`: a dot for each round's ratio, a bar for the median. Needs matplotlib."""
 
 import argparse
 import json
