@@ -1,7 +1,7 @@
 """What a back end is given at each step, and what it gives back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,13 @@ from numpy.typing import NDArray
 from llamasrv_kernels.cache_types import CacheTypes
 
 PAGE_TOKENS = 32
+SHORTLIST = 256
+
+PageImage = dict[str, NDArray[Any]]
+"""A page as every back end can read it: `keys.cells`, `values.cells` and, for q8_0, their `.steps`.
+
+Each is what `cache_types.encode` makes of [layer, token, head, size].
+"""
 
 
 class Row(NamedTuple):
@@ -46,6 +53,13 @@ class Batch:
     """Source and target pages, copied in this order before anything is written."""
     moves: list[Move] = field(default_factory=list)
     """All are read before the copies, and written after them."""
+    adapter_scales: list[tuple[float, ...]] = field(default_factory=list)
+    """For each row, a scale for each of the plan's adapters. If this is empty, all are 0."""
+    shortlisted: set[int] = field(default_factory=set)
+    """Places in `outputs` that need only their `SHORTLIST` highest logits. The rest may come back as the lowest float.
+
+    Of equal logits, the first is the higher; and one that is not finite is the highest of all.
+    """
 
 
 class Result(NamedTuple):

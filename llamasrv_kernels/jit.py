@@ -22,7 +22,8 @@ def cache_home() -> Path:
 def source_digest(*packages: Path) -> str:
     """Numba notices an edit only to a function's own file, so the cache goes by all that it could depend on."""
     digest = hashlib.sha256()
-    for source in sorted({source for package in packages for source in package.rglob("*.py")}):
+    sources = {source for package in packages for source in set(package.rglob("*.py")) - set(package.glob("cuda/*"))}
+    for source in sorted(sources):  # nothing outside the CUDA back end depends on it
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

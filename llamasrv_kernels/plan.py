@@ -1,7 +1,7 @@
 """A model as a flat list of coarse operations over named buffers, each holding one row for each token."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -31,20 +31,28 @@ def read_floats(weight: Weight) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class Embed:
-    """Look up each token's row of `table`. Every plan starts with this."""
+    """Look up each token's row of `table`, and multiply it by `scale`. Every plan starts with this."""
 
     table: Weight
     out: str
+    scale: float = 1
 
 
 @dataclass(frozen=True)
 class Norm:
-    """Divide each row by its root mean square, and multiply by `weight`."""
+    """Divide by the root mean square, multiply by `weight` and add `bias`. That replaces `out` or is added to it.
+
+    A row that is longer than `weight` is normed in runs of its length, such as heads. `out` may be `source`.
+    """
 
     source: str
     weight: Weight
     epsilon: float
     out: str
+    bias: Weight | None = None
+    centered: bool = False
+    """Whether the mean is subtracted first."""
+    accumulate: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,15 +82,46 @@ class Attention:
     layer: int
     queries: str
     out: str
+    window: int = 0
+    """If set, a row sees no token that it meets this many positions back, or more."""
+    scale: float | None = None
+    """Multiplies the scores, in place of one over the root of a head's size."""
+    cap: float = 0
+    """If set, a scaled score becomes `cap * tanh(score / cap)`."""
 
 
 @dataclass(frozen=True)
 class GatedActivation:
-    """`silu(gate) * up`"""
+    """`function(gate) * up`, or just `function(gate)`. GELU is the approximation by tanh."""
 
     gate: str
-    up: str
+    up: str | None
     out: str
+    function: Literal["silu", "gelu"] = "silu"
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Add to `out` the mix of a row's `used` best experts, each `down(silu(gate(source)) * up(source))`.
+
+    They are weighted by the softmax of their own `scores`. Of equal scores, the first is the better.
+    """
+
+    source: str
+    scores: str
+    used: int
+    gates: tuple[Weight, ...]
+    ups: tuple[Weight, ...]
+    downs: tuple[Weight, ...]
+    out: str
+
+
+@dataclass(frozen=True)
+class ScaleByAdapter:
+    """Multiply each row of `buffer` by the scale that its task gives a LoRA adapter."""
+
+    buffer: str
+    adapter: int
 
 
 @dataclass(frozen=True)
@@ -98,9 +137,13 @@ class Logits:
 
     source: str
     weight: Weight
+    cap: float = 0
+    """If set, a logit becomes `cap * tanh(logit / cap)`."""
 
 
-Operation = Embed | Norm | Matmul | RopeStore | Attention | GatedActivation | KeepOutputs | Logits
+Operation = (
+    Embed | Norm | Matmul | RopeStore | Attention | GatedActivation | Experts | ScaleByAdapter | KeepOutputs | Logits
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +155,8 @@ class Heads:
     """Radians per position for each pair of a head's leading dimensions. The rest are not rotated."""
     adjacent_pairs: bool = True
     """Whether dimension 0 pairs with 1, and not with the first of the second half."""
+    magnitude: float = 1
+    """Multiplies the rotated dimensions of new keys and of queries. `rotate` leaves that to its caller."""
 
     def rotate(self, heads: NDArray[np.float64], positions: int) -> NDArray[np.float64]:
         """`heads`, whose last axis is one head, turned on by `positions`."""
@@ -129,10 +174,17 @@ class Plan:
     widths: dict[str, int]
     layers: int
     heads: Heads
+    layer_heads: dict[int, Heads] = field(default_factory=dict)
+    """For the layers that differ from `heads`, which they may only in frequencies and magnitude."""
+    adapters: int = 0
+
+    def heads_of(self, layer: int) -> Heads:
+        return self.layer_heads.get(layer, self.heads)
 
     @property
     def matrices(self) -> list[Weight]:
         """Every two-dimensional weight, once."""
         tables = [op.table for op in self.operations if isinstance(op, Embed)]
         products = [op.weight for op in self.operations if isinstance(op, Matmul | Logits)]
-        return list({weight.name: weight for weight in tables + products}.values())
+        experts = [w for op in self.operations if isinstance(op, Experts) for w in (*op.gates, *op.ups, *op.downs)]
+        return list({weight.name: weight for weight in tables + products + experts}.values())
