@@ -22,6 +22,10 @@ class Config:
     alias: str | None = None
     rope_freq_base: float = 0
     rope_freq_scale: float = 0
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None
+    yarn_orig_ctx: int = 0
+    loras: tuple[tuple[Path, float], ...] = ()
+    lora_init_without_apply: bool = False
     model_draft: Path | None = None
     draft_max: int = 15
     draft_min: int = 0
@@ -32,13 +36,24 @@ class Config:
     ubatch_size: int = 512
     n_predict: int = -1
     context_shift: bool = True
+    chat_context_shift: bool = False
+    """The OpenAI and Anthropic routes slide only if that was asked for."""
     cache_ram: int = 8192
     cache_type_k: Literal["f16", "q8_0"] = "f16"
     cache_type_v: Literal["f16", "q8_0"] = "f16"
     system_prompt: SystemPrompt = field(default_factory=SystemPrompt)
     spm_infill: bool = False
+    slot_save_path: Path | None = None
+
+    chat_template: str | None = None
+    """Jinja source, or the name of a built-in template."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_format: Literal["auto", "none", "deepseek"] = "auto"
 
     threads: int = field(default_factory=usable_cores)
+    gpu_layers: int | Literal["auto", "all"] = "auto"
+    main_gpu: int | None = None
+    tensor_split: tuple[float, ...] = ()
     mlock: bool = False
 
     host: str = "127.0.0.1"
@@ -57,6 +72,7 @@ class Config:
     pooling: Literal["none", "mean", "cls", "last"] | None = None
     slots: bool = True
     props: bool = False
+    metrics: bool = False
 
     verbose: bool = False
     log_format: Literal["json", "text"] = "json"

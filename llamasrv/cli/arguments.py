@@ -68,6 +68,8 @@ def _from_command_line(parser: _Parser, words: Sequence[str]) -> Given:
             spelled.append(name.replace("_", "-") + equals + value)
         elif previous and previous.read and not previous.value_is_optional:
             spelled[-1] += f"={word}"  # argparse would take a value such as -1e-3, or a key, for a flag
+        elif spelled and re.fullmatch(r"--lora-scaled=.* [+-]?[0-9.]+", f"{spelled[-1]} {word}"):
+            spelled[-1] += f":{word}"  # older versions of llama.cpp take the scale as a word of its own
         elif re.match("--?[A-Za-z]", word):  # argparse would read an unknown -sm as -s m
             parser.error(f"{name} is not a flag that llamasrv supports; see --help")
         else:
@@ -111,7 +113,9 @@ def parse_arguments(words: Sequence[str], environment: Mapping[str, str]) -> Con
     for automatic in ("threads", "parallel"):
         if settings.get(automatic, 1) < 1:
             del settings[automatic]
-    settings["api_keys"] = tuple(settings.get("api_keys", ()))
+    for listed in ("api_keys", "loras"):
+        settings[listed] = tuple(settings.get(listed, ()))
+    settings["chat_context_shift"] = settings.get("context_shift", False)
     settings["ignored_flags"] = tuple({f.names.split()[0]: None for f, _ in inherited + typed if f.setting == IGNORED})
     defaults = {name: value for name, value in settings.items() if name not in (*_CONFIG_FIELDS, ALWAYS, IGNORED)}
     config = Config(**{name: settings[name] for name in _CONFIG_FIELDS if name in settings}, request_defaults=defaults)

@@ -50,6 +50,7 @@ _SPECIAL_SAMPLING = {
     "dry_sequence_breakers": _sampling_flag("dry_sequence_breakers", "--dry-sequence-breaker", values.sequence_breaker),
     "penalize_nl": Flag("--no-penalize-nl", "penalize_nl", "spare the newline token the penalties", implies=False),
 }
+_ROPE_SCALINGS, _REASONING = one_of("none", "linear", "yarn"), one_of("auto", "none", "deepseek")
 _NO_EFFECT = "accepted, and has no effect"
 
 GROUPS = {
@@ -60,6 +61,12 @@ GROUPS = {
         Flag("-a --alias", "alias", "the model's name in responses", str, "ALIAS"),
         Flag("--rope-freq-base", "rope_freq_base", "rotary base (0: the file's)", values.magnitude, "ROPE_FREQ_BASE"),
         Flag("--rope-freq-scale", "rope_freq_scale", "scale (0: the file's)", values.magnitude, "ROPE_FREQ_SCALE"),
+        Flag("--rope-scaling", "rope_scaling", "none, linear or yarn", _ROPE_SCALINGS, "ROPE_SCALING_TYPE"),
+        Flag("--rope-scale", "rope_freq_scale", "how many times to stretch the context", values.inverse, "ROPE_SCALE"),
+        Flag("--yarn-orig-ctx", "yarn_orig_ctx", "context before YaRN (0: the file's)", integer(0), "YARN_ORIG_CTX"),
+        Flag("--lora", "loras", "LoRA adapters in GGUF, with commas between", values.adapters),
+        Flag("--lora-scaled", "loras", "the same, each as FILE:SCALE", values.scaled_adapters),
+        Flag("--lora-init-without-apply", "lora_init_without_apply", "load the adapters with a scale of 0"),
         *(
             Flag(f"--fim-qwen-{size.lower()}-default", "preset", f"Qwen2.5-Coder {size} for llama.vim", implies=size)
             for size in ("1.5B", "3B", "7B")
@@ -82,6 +89,25 @@ GROUPS = {
         Flag("-ctv --cache-type-v", "cache_type_v", "values: f16 or q8_0", one_of("f16", "q8_0"), "CACHE_TYPE_V"),
         Flag("-spf --system-prompt-file", "system_prompt", "JSON system prompt", values.system_prompt_in_file),
         Flag("--spm-infill", "spm_infill", "put an infill's suffix before its prefix"),
+        Flag("--slot-save-path", "slot_save_path", "folder in which slots are saved", values.folder, "SLOT_SAVE_PATH"),
+    ),
+    "chat": (
+        Flag("--chat-template", "chat_template", "Jinja source, or a built-in template's name", str, "CHAT_TEMPLATE"),
+        Flag("--chat-template-file", "chat_template", "file of Jinja", values.text_in_file, "CHAT_TEMPLATE_FILE"),
+        Flag(
+            "--chat-template-kwargs",
+            "chat_template_kwargs",
+            "JSON object of variables for the template",
+            values.json_object,
+            "LLAMA_CHAT_TEMPLATE_KWARGS",
+        ),
+        Flag("--reasoning-format", "reasoning_format", "none leaves thoughts in the content", _REASONING, "THINK"),
+    ),
+    "constraints": (
+        Flag("--grammar", "grammar", "GBNF grammar for requests that have none", str),
+        Flag("--grammar-file", "grammar", "file of that grammar", values.text_in_file),
+        Flag("-j --json-schema", "json_schema", "JSON schema for requests that have none", values.json_object),
+        Flag("-jf --json-schema-file", "json_schema", "file of that schema", values.json_object_in_file),
     ),
     "drafting": (
         Flag("-md --model-draft --spec-draft-model", "model_draft", "smaller GGUF file", values.path, "MODEL_DRAFT"),
@@ -94,11 +120,13 @@ GROUPS = {
         Flag("-t --threads", "threads", "threads (-1: the usable cores)", integer(-1, 1024), "THREADS"),
         Flag(
             "-ngl --gpu-layers --n-gpu-layers",
-            ALWAYS,
-            "GPU layers: 0 or auto",
-            one_of("0", "auto", "-1"),
+            "gpu_layers",
+            "layers on the GPU: a number, all, or auto for as many as fit",
+            values.gpu_layers,
             "N_GPU_LAYERS",
         ),
+        Flag("-ts --tensor-split", "tensor_split", "each card's share, as 3,1", values.shares, "TENSOR_SPLIT"),
+        Flag("-mg --main-gpu", "main_gpu", "the only card, or with -ts the last in turn", integer(0), "MAIN_GPU"),
         Flag("--mlock", "mlock", "keep memory from being swapped out", variable="MLOCK"),
     ),
     "HTTP": (
@@ -114,13 +142,14 @@ GROUPS = {
         Flag("--ssl-key-file", "ssl_key_file", "PEM private key", values.path, "SSL_KEY_FILE"),
         Flag("--ssl-cert-file", "ssl_cert_file", "PEM certificate", values.path, "SSL_CERT_FILE"),
         Flag("--path", "path", "folder of static files to serve", values.folder, "STATIC_PATH"),
-        Flag("--webui --ui", "webui", "serve static files (the default)", variable="WEBUI"),
-        Flag("--no-webui --no-ui", "webui", "serve no static files", None, "NO_WEBUI", False),
+        Flag("--webui --ui", "webui", "serve the web page (the default)", variable="WEBUI"),
+        Flag("--no-webui --no-ui", "webui", "serve no web page or files", None, "NO_WEBUI", False),
         Flag("--embedding --embeddings", "embedding", "serve /embedding as well", variable="EMBEDDINGS"),
         Flag("--pooling", "pooling", "none, mean, cls or last", one_of("none", "mean", "cls", "last"), "POOLING"),
         Flag("--slots", "slots", "serve /slots (the default)", variable="ENDPOINT_SLOTS"),
         Flag("--no-slots", "slots", "do not serve /slots", None, "NO_ENDPOINT_SLOTS", False),
         Flag("--props", "props", "let clients change the system prompt", variable="ENDPOINT_PROPS"),
+        Flag("--metrics", "metrics", "serve /metrics", variable="ENDPOINT_METRICS"),
     ),
     "request defaults": tuple(
         _SPECIAL_SAMPLING.get(name) or _sampling_flag(name, _SAMPLING_ALIASES.get(name, ""))

@@ -1,10 +1,12 @@
 """Readers of flags' values. Each raises `ArgumentTypeError` with what was wrong."""
 
+import json
 import math
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -25,6 +27,23 @@ def magnitude(text: str) -> float:
     if not 0 <= (value := float(text)) < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a finite number of at least 0")
     return value
+
+
+def inverse(text: str) -> float:
+    if not 1e-9 <= (value := float(text)) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a finite number above 0")
+    return 1 / value
+
+
+def gpu_layers(text: str) -> int | str:
+    names = {"auto": "auto", "-1": "auto", "all": "all", "-2": "all"}
+    return names.get(text.strip().lower()) or integer(0)(text)
+
+
+def shares(text: str) -> tuple[float, ...]:
+    if not any(found := tuple(map(magnitude, re.split("[,/]", text.strip(", "))))):
+        raise ArgumentTypeError(f"{text!r} gives no card a share")
+    return found
 
 
 def switch(text: str) -> bool:
@@ -53,6 +72,31 @@ def folder(text: str) -> Path:
     return path(text)
 
 
+def text_in_file(text: str) -> str:
+    return path(text).read_text("utf-8-sig")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ArgumentTypeError("the JSON is not an object")
+    return value
+
+
+def json_object_in_file(text: str) -> dict[str, Any]:
+    return json_object(text_in_file(text))
+
+
+def adapters(text: str) -> list[tuple[Path, float]]:
+    return [(path(name.strip()), 1.0) for name in text.split(",")]
+
+
+def scaled_adapters(text: str) -> list[tuple[Path, float]]:
+    found = [re.fullmatch(r"(.+):\s*([+-]?[0-9]*\.?[0-9]+)", entry.strip()) for entry in text.split(",")]
+    if not all(found):
+        raise ArgumentTypeError(f"{text!r} is not a file and a scale, such as adapter.gguf:0.5")
+    return [(path(parts[1]), float(parts[2])) for parts in found if parts]
+
+
 def appendable_file(text: str) -> Path:
     path(text).open("ab").close()
     return path(text)
@@ -69,7 +113,7 @@ def keys(text: str) -> list[str]:
 
 
 def keys_in_file(text: str) -> list[str]:
-    lines = path(text).read_text("utf-8-sig").splitlines()
+    lines = text_in_file(text).splitlines()
     return _some_keys([line for line in lines if not line.lstrip().startswith("#")])
 
 
@@ -82,7 +126,7 @@ def _some_keys(entries: list[str]) -> list[str]:
 def system_prompt_in_file(text: str) -> SystemPrompt:
     expected = f'{text} must hold JSON such as {{"prompt": "..."}}'
     try:
-        system = SystemPrompt.model_validate_json(path(text).read_text("utf-8-sig"))
+        system = SystemPrompt.model_validate_json(text_in_file(text))
     except ValidationError as error:
         raise ArgumentTypeError(f"{expected}: {describe(error)}") from None
     if "prompt" not in system.model_fields_set:

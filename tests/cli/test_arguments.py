@@ -71,6 +71,22 @@ def test_variables_for_switches(text, value):
     assert (config.embedding, config.context_shift) == (value, not value)
 
 
+def test_spellings_of_adapters():
+    config = parse("--lora a,b --lora-scaled c:0.5,d:e:-1 --lora-scaled f -.25 -c 9")
+    scales = [(str(file), scale) for file, scale in config.loras]
+    assert scales == [("a", 1), ("b", 1), ("c", 0.5), ("d:e", -1), ("f", -0.25)]
+
+
+def test_spellings_of_placement():
+    assert [parse(f"-ngl {text}").gpu_layers for text in ("0", "99", "ALL", "-1")] == [0, 99, "all", "auto"]
+    assert parse("-ts 3,1").tensor_split == parse("-ts 3/1").tensor_split == (3, 1)
+
+
+def test_chats_slide_only_if_that_is_asked_for():
+    lines = ("", "--context-shift", "--no-context-shift")
+    assert [parse(line).chat_context_shift for line in lines] == [False, True, False]
+
+
 def test_a_preset_yields_to_flags():
     config = parse_arguments(["-b", "64", "--fim-qwen-1.5b-default"], {})
     assert (config.hf_repo, config.port, config.batch_size) == ("ggml-org/Qwen2.5-Coder-1.5B-Q8_0-GGUF", 8012, 64)
@@ -80,8 +96,9 @@ def test_a_preset_yields_to_flags():
 @pytest.mark.parametrize(
     "line",
     [
-        *("--lora a", "-hfd a/b", "--draft-max -1", "--slot-save-path a", "--metrics", "--chat-template a", "-sm none"),
-        *("-ngl 99", "-mg 1", "-ts 1,1", "-ctk q4_0", "--pooling rank", "--ctx 5", "-hf a/b", "--hf-file a"),
+        *("--mmproj a", "-hfd a/b", "--draft-max -1", "--slot-save-path missing", "--reranking", "-sm none"),
+        *("--lora-scaled a", "--lora-scaled a:b", "--chat-template-kwargs []", "-j {", "--grammar-file missing"),
+        *("-ngl some", "-mg -1", "-ts 0,0", "-ctk q4_0", "--pooling rank", "--ctx 5", "-hf a/b", "--hf-file a"),
         *("-c many", "-c -5", "-c", "-c 2 -np 3", "--port 70000", "--top-p -1", "--mirostat 3", "--top-k 1.5", "-l 5"),
         *("--rope-freq-base nan", "--api-key ,", "--api-key-file missing", "--path missing", "--ssl-key-file a"),
         *("--log-file missing/log", "--log-file ~no-such-user/log", "--api-prefix /{a}", "stray"),
@@ -91,7 +108,7 @@ def test_a_bad_or_absent_flag_is_refused_by_name(refusal, line):
     assert line.split()[0] in refusal(line)
 
 
-@pytest.mark.parametrize("name", ["LLAMA_ARG_CTX_SIZE", "LLAMA_ARG_MLOCK", "LLAMA_ARG_CHAT_TEMPLATE"])
+@pytest.mark.parametrize("name", ["LLAMA_ARG_CTX_SIZE", "LLAMA_ARG_MLOCK", "LLAMA_ARG_MMPROJ"])
 def test_so_is_a_variable(refusal, name):
     assert name in refusal("", **{name: "maybe"})
 

@@ -1,0 +1,1 @@
+"""Grammars and JSON schemas, as masks over the vocabulary."""
