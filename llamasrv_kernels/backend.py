@@ -63,7 +63,10 @@ class Batch:
 
 
 class Result(NamedTuple):
-    """A row for each of the batch's `outputs` and `states`, valid until the next batch."""
+    """A row for each of the batch's `outputs` and `states`, valid until the next batch.
+
+    The plan of a model's leading layers gives no logits, and as states its `Embed`'s buffer for every row.
+    """
 
     logits: NDArray[np.float32]
     states: NDArray[np.float32]
@@ -83,5 +86,10 @@ class Capacity:
 class Backend(Protocol):
     def run(self, batch: Batch) -> Result:
         """A row's result depends on nothing but the tokens that it sees."""
+
+    def read_page(self, page: int) -> PageImage:
+        """A copy, in which places that hold no token may hold anything."""
+
+    def write_page(self, page: int, image: PageImage) -> None: ...
 
     def close(self) -> None: ...

@@ -133,7 +133,7 @@ class KeepOutputs:
 
 @dataclass(frozen=True)
 class Logits:
-    """Project the rows that asked for logits. `source` holds the final states. Every plan ends with this."""
+    """Project the rows that asked for logits. `source` holds the final states. A whole model ends with this."""
 
     source: str
     weight: Weight

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamasrv_kernels.backend import Batch, Capacity, Result, Row
+from llamasrv_kernels.backend import Batch, Capacity, PageImage, Result, Row
 from llamasrv_kernels.cpu.attention import attention_stage
 from llamasrv_kernels.cpu.embed import embed_stage
 from llamasrv_kernels.cpu.float_product import float_product_stage
@@ -78,33 +78,41 @@ class CpuBackend:
         self._workers.run(rows, kept, outputs)
         return Result(self._logits[:outputs], self._states[outputs:kept])
 
+    def read_page(self, page: int) -> PageImage:
+        return self._cache.read_page(page)
+
+    def write_page(self, page: int, image: PageImage) -> None:
+        self._cache.write_page(page, image)
+
     def close(self) -> None:
         self._workers.close()
 
     def _lower(self, op: Operation) -> None:
         buffers, add = self._buffers, self._sections[-1].append
         match op:
-            case Embed():
+            case Embed(scale=1) if not self._plan.layer_heads and self._plan.heads.magnitude == 1:
                 add(embed_stage(self._matrices[op.table.name], self._cache.rows[:, TOKEN], buffers[op.out]))
-            case Norm():
+            case Norm(bias=None, centered=False, accumulate=False) if op.source != op.out:
                 width = self._plan.widths[op.source]
                 add(norm_stage(buffers[op.source], width, _padded(op.weight), op.epsilon, buffers[op.out]))
             case Matmul():
                 add(self._product(op.source, op.weight, buffers[op.out], op.bias, op.accumulate))
             case RopeStore():
                 add(store_stage(self._cache, op.layer, buffers[op.keys], buffers[op.values]))
-            case Attention():
+            case Attention(window=0, scale=None, cap=0):
                 add(attention_stage(self._cache, op.layer, buffers[op.queries], buffers[op.out]))
-            case GatedActivation():
+            case GatedActivation(function="silu") if op.up:
                 add(activation_stage(buffers[op.gate], buffers[op.up], buffers[op.out]))
             case KeepOutputs():
                 self._buffers = kept = _Buffers(self._plan.widths, buffers.rows)
                 self._sections.append([gather_stage(buffers[name], self._kept_rows, kept[name]) for name in op.buffers])
-            case Logits():
+            case Logits(cap=0):
                 vocabulary, width = op.weight.shape
                 logits = _buffer(self._capacity.outputs, vocabulary)
                 self._sections.append([self._product(op.source, op.weight, logits)])
                 self._logits, self._states = logits[:, :vocabulary], buffers[op.source][:, :width]
+            case _:
+                raise NotImplementedError(f"the CPU back end cannot run {op}")
 
     def _product(
         self, name: str, weight: Weight, out: Buffer, bias: Weight | None = None, accumulate: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Move, Row
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Move, PageImage, Row
 from llamasrv_kernels.cache_types import BLOCK, CacheType, CacheTypes, decode, encode
 from llamasrv_kernels.cpu.memory import allocate, round_up
 from llamasrv_kernels.cpu.native import pointer
@@ -62,6 +62,14 @@ class PagedCache:
         self.rows[: len(batch.rows)] = batch.rows
         self._table[: len(batch.pages)] = batch.pages
 
+    def read_page(self, page: int) -> PageImage:
+        parts = self._parts(page).items()
+        return {name: part.copy().reshape(len(part), PAGE_TOKENS, *part.shape[3:]) for name, part in parts}
+
+    def write_page(self, page: int, image: PageImage) -> None:
+        for name, part in self._parts(page).items():
+            part[:] = image[name].reshape(part.shape)
+
     def arguments(self, layer: int) -> dict[str, Any]:
         return {
             "rows": self.rows,
@@ -77,6 +85,16 @@ class PagedCache:
             "size": self.heads.size,
             "blocks": self.blocks,
         }
+
+    def _parts(self, page: int) -> PageImage:
+        """Views of a page, each as [layer, vector of tokens, lane, head, ...]."""
+        slabs, parts = self.pool[page].view(self._slab)[..., 0], {}
+        values = slabs["values"].reshape(*slabs.shape, PAGE_TOKENS // LANES, LANES, self.blocks)
+        for name in slabs["keys"].dtype.names or ():
+            parts[f"keys.{name}"] = np.moveaxis(slabs["keys"][name], (2, -1), (1, 2))
+        for name in values.dtype.names or ():
+            parts[f"values.{name}"] = np.moveaxis(values[name], 1, 3)
+        return parts
 
     def _read(self, layers: NDArray[np.uint8], move: Move) -> tuple[dict[str, NDArray[Any]], NDArray[np.void]]:
         slabs, (pages, places) = layers.view(self._slab)[..., 0], np.divmod(move.sources, PAGE_TOKENS)

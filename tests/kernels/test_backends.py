@@ -124,3 +124,18 @@ def test_a_copied_page_continues_its_sequence(planned, make):
         expected = backend.run(add_chunk(Batch(), TOKENS, 20, 25)).logits.copy()
         batch = add_chunk(Batch(copies=[(pages_of(0)[0], pages_of(1)[0])]), TOKENS, 20, 25, sequence=1)
         assert backend.run(batch).logits.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("giver", "taker"), [(cpu, reference), (reference, cpu), (cpu, cpu)])
+@pytest.mark.parametrize("types", [(), ("q8_0", "f16"), ("f16", "q8_0")])
+def test_a_page_image_continues_its_sequence_on_any_back_end(planned, giver, taker, types):
+    plan = planned(TinyModel(**FLOAT, head_size=48))
+    with giver(plan, types=types) as first, taker(plan, types=types) as second:
+        all_logits(first, TOKENS[:50])
+        images = [first.read_page(page) for page in pages_of(0)[:2]]
+        expected = first.run(add_chunk(Batch(), TOKENS, 50, 55)).logits
+        for page, image in zip(pages_of(1), images, strict=False):
+            second.write_page(page, image)
+            np.testing.assert_equal(second.read_page(page), image)
+        got = second.run(add_chunk(Batch(), TOKENS, 50, 55, sequence=1)).logits
+        assert error(got, expected) <= (0 if giver is taker else 3e-3)
