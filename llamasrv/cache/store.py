@@ -22,10 +22,13 @@ class Cache:
         self._idle_pages = idle_pages
         self._moving: list[Sequence] = []
 
-    def start(self, new: Sequence, batch: Batch, *, reuse: bool, shortest_run: int = 0) -> int | None:
+    def start(
+        self, new: Sequence, batch: Batch, *, reuse: bool, shortest_run: int = 0, whole: bool = False
+    ) -> int | None:
         """Give `new` what the cache holds of its prompt, and say how many tokens that is.
 
         None means that a running sequence is about to evaluate more of it: ask again after this batch.
+        An over-long prompt is cut, unless the `whole` of it must slide through the window.
         """
         if reuse and not self._take_prefix(new, accept_moved=shortest_run > 0):
             return None
@@ -34,7 +37,7 @@ class Cache:
         if reuse and shortest_run and fits:
             self._move_runs(new, batch, shortest_run)
         reused = new.n_past
-        if not fits and reused <= new.window.keep:  # so a hit on the head alone never changes the answer
+        if not fits and not whole and reused <= new.window.keep:  # so a hit on the head alone never changes the answer
             new.cut()
         return reused
 

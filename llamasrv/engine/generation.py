@@ -1,7 +1,7 @@
 """A completion in progress: from logits to text, and the reasons to stop."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,12 +32,23 @@ class Piece:
 
 
 class Generation:
-    def __init__(self, sampler: Sampler, tokenizer: Tokenizer, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        sampler: Sampler,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        *,
+        preserved: Container[int] = (),
+        scores_prompt: bool = False,
+    ) -> None:
+        """`preserved` are the control tokens that show in the text."""
+        self.sampler, self.limits, self.scores_prompt = sampler, limits, scores_prompt
+        self.prompt_draws: list[Draw] = []
+        """If it scores its prompt, one for each token after the first."""
         self.predicted = 0
         self.has_new_line = False
         self.stop_type: Literal["eos", "word", "limit"] | None = None if limits.tokens else "limit"
-        self._sampler, self._tokenizer = sampler, tokenizer
+        self._tokenizer, self._preserved = tokenizer, preserved
         self._text = TextStream(limits.stops)
         self._deadline = 0.0
         self._indent: int | None = None  # of the current line, while it is blank so far
@@ -47,12 +58,14 @@ class Generation:
         return self._text.stopping_word or "" if self.stop_type == "word" else ""
 
     def advance(self, logits: NDArray[np.float32]) -> Piece:
-        draw = self._sampler.sample(logits)
+        draw = self.sampler.sample(logits)
         if not self.predicted:
             self._deadline = time.monotonic() + self.limits.milliseconds / 1000
         self.predicted += 1
         is_end = draw.token in self._tokenizer.end_tokens
-        text = self._text.push(b"" if is_end else self._tokenizer.piece(draw.token, special=False))
+        text = self._text.push(
+            b"" if is_end else self._tokenizer.piece(draw.token, special=draw.token in self._preserved)
+        )
         is_late = "\n" in text and self.limits.milliseconds > 0 and time.monotonic() > self._deadline
         if is_end or is_late or self.predicted == self.limits.tokens:
             self.stop_type = "eos" if is_end else "limit"

@@ -101,12 +101,18 @@ class Engine:
         for slot in sorted(self.busy, key=lambda slot: slot.task.id):
             if not slot.is_started:
                 task = slot.task
-                reused = self.cache.start(slot.sequence, batch, reuse=task.reuses_cache, shortest_run=task.cache_reuse)
+                reused = self.cache.start(
+                    slot.sequence,
+                    batch,
+                    reuse=task.reuses_cache,
+                    shortest_run=task.cache_reuse,
+                    whole=task.scores_prompt,
+                )
                 if reused is not None:
                     slot.start(reused)
         started = [slot for slot in self.busy if slot.is_started]
         streaming = any(slot.is_generating for slot in started)
-        counts = schedule([slot.sequence.owed for slot in started], self.capacity.rows, streaming=streaming)
+        counts = schedule(self._wanted_rows(started), self.capacity.rows, streaming=streaming)
         only_streams = all(slot.is_generating for slot in started)
         guesses = self.drafting.rows_for_each(len(started), self.capacity.outputs) if only_streams else 0
         shares = [Share(s, count, s.account.draft[:guesses], guesses) for s, count in zip(started, counts, strict=True)]
@@ -137,6 +143,12 @@ class Engine:
         for task in list(self.queue):
             self.queue.remove(task)
             task.send(Failed(task, error))
+
+    def _wanted_rows(self, slots: list[Slot]) -> list[int]:
+        """Each slot has a row of logits to itself, and those that score their prompts share the rest."""
+        scoring = sum(slot.unscored > 0 for slot in slots)
+        most = 1 + (self.capacity.outputs - len(slots)) // max(scoring, 1)
+        return [min(slot.sequence.owed, most) if slot.unscored else slot.sequence.owed for slot in slots]
 
     def _advance(self, shares: list[Share]) -> None:
         self.cache.settle()

@@ -44,6 +44,11 @@ class Slot:
         return not self.sequence.owed
 
     @property
+    def unscored(self) -> int:
+        """How many more rows must give logits to score the prompt."""
+        return max(0, self.sequence.prompt_length - 1 - self.sequence.n_past) if self.task.scores_prompt else 0
+
+    @property
     def status(self) -> SlotStatus:
         job, status = self.generation, SlotStatus(True, self.task.id, self.task.settings, self._predicted)
         return (

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamasrv.engine.embedding import Embedding
 from llamasrv.engine.generation import Generation, Piece
 from llamasrv.engine.slot import Slot
@@ -20,7 +23,7 @@ class Share:
     """Guesses that follow the `count` tokens, each with a row of its own."""
     most_guesses: int = 0
     """For the next step."""
-    first_result: int | None = None
+    first_result: int = 0
     pieces: list[Piece] = field(default_factory=list)
     error: ApiError | None = None
 
@@ -35,29 +38,41 @@ class Share:
 
     def ask(self, batch: Batch) -> None:
         """Ask for results from the rows that were last added to `batch`."""
-        if isinstance(self.slot.task.job, Embedding):
-            asked, count = batch.states, self.count
-        elif self.slot.wants_logits(self.count):
-            asked, count = batch.outputs, 1 + len(self.draft)
-        else:
+        job, first_row = self.slot.task.job, len(batch.rows) - self.count - len(self.draft)
+        if isinstance(job, Embedding):
+            self.first_result = len(batch.states)
+            batch.states += range(first_row, len(batch.rows))
             return
-        self.first_result = len(asked)
-        asked += range(len(batch.rows) - count, len(batch.rows))
+        self.first_result = len(batch.outputs)
+        batch.outputs += range(first_row, first_row + self._scored)
+        if self.slot.wants_logits(self.count):
+            if job.sampler.needs_only_shortlist:
+                batch.shortlisted.update(range(len(batch.outputs), len(batch.outputs) + 1 + len(self.draft)))
+            batch.outputs += range(first_row + self.count - 1, len(batch.rows))
 
     def take(self, result: Result, streams: int) -> None:
         job = self.slot.task.job
         if isinstance(job, Embedding):
             job.add(result.states[self.first_result :][: self.count])
-        elif self.first_result is not None:
-            self._generate(job, result)
+            return
+        logits, following = result.logits[self.first_result :], self.slot.sequence.n_past + 1
+        job.prompt_draws += map(
+            job.sampler.score, logits, self.slot.sequence.tokens[following : following + self._scored]
+        )
+        if self.slot.wants_logits(self.count):
+            self._generate(job, logits[self._scored :])
             account = self.slot.account
             account.settle(len(self.draft), len(self.pieces) - 1, streams)
             room = 0 if job.stop_type else min(self.most_guesses, job.limits.tokens - job.predicted - 1)
             account.guess(self.slot.sequence.tokens, [piece.draw.token for piece in self.pieces], room)
 
-    def _generate(self, job: Generation, result: Result) -> None:
+    @property
+    def _scored(self) -> int:
+        return min(self.count, self.slot.unscored)
+
+    def _generate(self, job: Generation, rows: NDArray[np.float32]) -> None:
         """Sample just as without a draft. A guess only decides whether the next row's logits are of any use."""
-        for logits, guess in zip(result.logits[self.first_result :], [*self.draft, None], strict=False):
+        for logits, guess in zip(rows, [*self.draft, None], strict=False):
             self.pieces.append(job.advance(logits))
             if job.stop_type or self.pieces[-1].draw.token != guess:
                 break

@@ -39,8 +39,13 @@ class Task:
 
     @property
     def reuses_cache(self) -> bool:
-        """The cache holds no states, so in an embedding it can stand in only for tokens that pooling leaves out."""
-        return self.cache_prompt and (isinstance(self.job, Generation) or self.job.pooling == "last")
+        """The cache holds no logits or states, so it can stand in only for tokens that need neither."""
+        job = self.job
+        return self.cache_prompt and (not job.scores_prompt if isinstance(job, Generation) else job.pooling == "last")
+
+    @property
+    def scores_prompt(self) -> bool:
+        return isinstance(self.job, Generation) and self.job.scores_prompt
 
     def send(self, event: "Event") -> None:
         if not self.abandoned:

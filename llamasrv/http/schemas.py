@@ -24,6 +24,7 @@ class CompletionSettings(SamplingSettings):
     n_cmpl: _Bounded = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     stream: Boolean = False
     stop: _Stops = Field([], max_length=MOST_STOPS, fail_fast=True)
+    preserved_tokens: list[Text] = Field([], max_length=1024, fail_fast=True)
     n_indent: _Bounded = Field(0, ge=-1)
     t_max_predict_ms: Number = -1
     t_max_prompt_ms: Number = -1

@@ -62,7 +62,13 @@ def check_length(prompt: Tokens, field: str, most: int | None) -> None:
 
 
 def completion_tasks(
-    service: Service, settings: CompletionSettings, system: Tokens, prompts: list[Tokens], *, slides: bool
+    service: Service,
+    settings: CompletionSettings,
+    system: Tokens,
+    prompts: list[Tokens],
+    *,
+    slides: bool,
+    scores_prompt: bool = False,
 ) -> list[Task]:
     model, copies = service.loaded, settings.n_cmpl
     window, reported = model.engine.capacity.window, reported_settings(service, settings)
@@ -70,6 +76,7 @@ def completion_tasks(
     shared_bytes, own_bytes = len(to_json(reported)) + 4 * len(system), 4 * sum(map(len, prompts))
     if (copies * len(prompts) - 1) * shared_bytes + (copies - 1) * own_bytes > _MOST_REPEATED_BYTES:
         raise TooLargeError(f"prompt, n_cmpl: the answers would repeat over {_MOST_REPEATED_BYTES >> 20} MiB of input")
+    preserved = {tokens[0] for text in settings.preserved_tokens if len(tokens := model.tokenizer.encode(text)) == 1}
     tasks: list[Task] = []
     for own in prompts:
         prompt = np.concatenate([system, own])
@@ -84,7 +91,7 @@ def completion_tasks(
             sampler = Sampler(settings.model_copy(update={"seed": seed}), model.tokenizer, prompt, window)
             task = Task(
                 prompt,
-                Generation(sampler, model.tokenizer, limits),
+                Generation(sampler, model.tokenizer, limits, preserved=preserved, scores_prompt=scores_prompt),
                 index=len(tasks),
                 n_keep=len(prompt) if settings.n_keep < 0 else settings.n_keep + len(system),
                 cache_prompt=settings.cache_prompt,

@@ -29,6 +29,7 @@ class Bias:
         if not self.allowed.any():
             raise InvalidRequestError("logit_bias: every token is banned")
         self.affected |= ~self.allowed
+        self.raises_any = bool(self._offsets.max() > 0)
 
     def candidates(self, logits: NDArray[np.float32], among: Mask) -> Candidates:
         ids = (among & self.allowed).nonzero()[0]

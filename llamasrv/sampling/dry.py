@@ -39,6 +39,7 @@ def measure_repeats(tokens: NDArray[np.int32], longest: NDArray[np.int32]) -> No
 class Dry:
     def __init__(self, settings: SamplingSettings, vocabulary: Vocabulary, history: History) -> None:
         self._multiplier = bounded(settings.dry_multiplier)
+        self.most_lowered = history.limit if self._multiplier > 0 else math.inf
         self._log_base = math.log(settings.dry_base)
         self._allowed = settings.dry_allowed_length
         self._breakers = [text.encode()[:_BREAKER_BYTES] for text in settings.dry_sequence_breakers if text]

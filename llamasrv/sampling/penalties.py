@@ -1,5 +1,7 @@
 """The repeat, presence and frequency penalties on recently used tokens."""
 
+import math
+
 import numpy as np
 
 from llamasrv.sampling.candidates import TINY, Candidates, Mask, bounded
@@ -13,6 +15,9 @@ class Penalties:
         self._repeat = bounded(settings.repeat_penalty, TINY)
         self._presence = bounded(settings.presence_penalty)
         self._frequency = bounded(settings.frequency_penalty)
+        only_lowers = self._repeat >= 1 and min(self._presence, self._frequency) >= 0
+        self.most_lowered = history.limit if only_lowers else math.inf
+        """How many tokens it can lower at once, or infinity if it can raise one."""
         self._history = history
         self._counts = np.bincount(history.tokens, minlength=len(vocabulary))
         # Encoding may put a space before the newline.

@@ -1,6 +1,7 @@
 """Draws a task's tokens, one from each row of logits."""
 
 import hashlib
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from llamasrv.sampling.penalties import Penalties
 from llamasrv.sampling.settings import RANDOM_SEED, SamplingSettings
 from llamasrv.sampling.usual import NOT_FINITE, as_usual, draw_usual
 from llamasrv.sampling.vocabulary import Vocabulary
+from llamasrv_kernels.backend import SHORTLIST
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,8 @@ class Sampler:
         self._chain = build_chain(settings, vocabulary, seen, n_ctx, self._bias.allowed, self._random.for_xtc)
         self._penalties = [stage for stage in self._chain if isinstance(stage, Penalties | Dry)]
         self._shortlist_size = _shortlist_size(self._chain)
+        self.needs_only_shortlist = not self._n_probs and self._deepest_rank() <= SHORTLIST
+        """Whether the `SHORTLIST` highest logits of a row decide the draw."""
         self._usual = as_usual(settings)
         self._best = np.empty(self._usual.top_k if self._usual else 0, np.int64)
 
@@ -67,6 +71,20 @@ class Sampler:
             return Draw(token)
         logprob, top_logprobs = log_probabilities(logits, token, self._n_probs)
         return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, weights / total, self._n_probs))
+
+    def score(self, logits: NDArray[np.float32], token: int) -> Draw:
+        """The likelihood of a token that was given, not drawn."""
+        return Draw(token, *log_probabilities(logits, token, self._n_probs))
+
+    def _deepest_rank(self) -> float:
+        """A leading top-k reaches one rank further for each token that is lowered, and anywhere if one is raised."""
+        if not self._shortlist_size or self._bias.raises_any:
+            return math.inf
+        return (
+            self._shortlist_size
+            + np.count_nonzero(self._bias.affected)
+            + sum(each.most_lowered for each in self._penalties)
+        )
 
     def _shortlist(self, logits: NDArray[np.float32]) -> Candidates:
         """Only a token whose score will change, or one of the k best of the rest, can survive a leading top-k."""

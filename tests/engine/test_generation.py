@@ -9,7 +9,7 @@ from llamasrv.model.gguf_file import GgufFile
 from llamasrv.sampling.sampler import Sampler
 from llamasrv.sampling.settings import SamplingSettings
 from llamasrv.text.tokenizer import Tokenizer
-from tests.support.client import byte_tokens
+from tests.support.client import byte_tokens, saying
 from tests.support.models import BOS, EOS
 
 
@@ -63,3 +63,9 @@ def test_time_runs_out_only_at_a_newline(generate):
     assert generate("a\nbcde\nf", milliseconds=2500) == ("a\nbcde\n", "limit")
     assert generate("abcdef", milliseconds=1) == ("abcdef", "eos")
     assert generate("a\nb\nc", milliseconds=-1) == ("a\nb\nc", "eos")
+
+
+def test_preserved_control_tokens_are_shown(server):
+    script = saying([*byte_tokens("a"), *server.tokenize("<|fim_prefix|><|fim_suffix|>")])
+    answer = server.complete([BOS], n_predict=3, preserved_tokens=["<|fim_suffix|>", "two words", ""], **script)
+    assert answer["content"] == "a<|fim_suffix|>"

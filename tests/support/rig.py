@@ -28,6 +28,8 @@ def named(name, length):
 
 
 class Greedy:
+    needs_only_shortlist = False
+
     def __init__(self, fails_at):
         self.logits, self._fails_at = [], fails_at
 
@@ -36,6 +38,9 @@ class Greedy:
             raise ApiError("this task fails")
         self.logits.append(logits.copy())
         return Draw(int(logits.argmax()), logprob=float(logits.max()))
+
+    def score(self, logits, token):
+        return Draw(token, logprob=float(logits.max()))
 
 
 class Letters:
@@ -48,9 +53,10 @@ class Letters:
 class Client:
     """A task and what it has been told."""
 
-    def __init__(self, prompt, predict=1, *, pooling=None, fails_at=None, **fields):
+    def __init__(self, prompt, predict=1, *, pooling=None, fails_at=None, scores_prompt=False, **fields):
         self.prompt, self.sampler = list(prompt), Greedy(fails_at)
-        job = Embedding(pooling) if pooling else Generation(self.sampler, Letters(), Limits(predict))
+        generation = Generation(self.sampler, Letters(), Limits(predict), scores_prompt=scores_prompt)
+        job = Embedding(pooling) if pooling else generation
         self.events = asyncio.Queue()
         self.task = Task(np.array(prompt, np.int32), job, events=self.events, **fields)
         self.draws, self.end = [], None
@@ -92,11 +98,21 @@ class Seer:
 
 class Rig:
     def __init__(
-        self, window, *, slots=4, rows=64, windows=None, spare_pages=0, idle_pages=None, backend=None, drafting=None
+        self,
+        window,
+        *,
+        slots=4,
+        rows=64,
+        windows=None,
+        spare_pages=0,
+        idle_pages=None,
+        backend=None,
+        drafting=None,
+        outputs=None,
     ):
         rows = max(rows, slots)
         pages = (windows or slots) * Window.keeping(window, 0).most_pages(2**62, rows) + spare_pages
-        self.capacity = Capacity(rows, rows if drafting else slots, window, pages)
+        self.capacity = Capacity(rows, outputs or (rows if drafting else slots), window, pages)
         self.idle_pages = pages if idle_pages is None else idle_pages
         self.backend = (backend or HashingBackend)(self.capacity)
         self.engine = Engine(self.backend, EngineLimits(self.capacity, slots, self.idle_pages, 1024), drafting)
@@ -154,7 +170,8 @@ class Rig:
         return min(max(client.task.n_keep, 4), self.capacity.window * 3 // 4)
 
     def digests_alone(self, client, tokens):
-        return digests_alone(tokens, len(client.prompt), self.capacity.window, self.keep_of(client))
+        cut_at = 0 if client.task.scores_prompt else len(client.prompt)
+        return digests_alone(tokens, cut_at, self.capacity.window, self.keep_of(client))
 
     def answers_as_alone(self, client):
         digests = self.digests_alone(client, client.history)
