@@ -13,10 +13,12 @@ from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Row
 class Sequence:
     """Positions are those of the untruncated history. Keys are stored rotated to them, and never turned again."""
 
-    def __init__(self, prompt: NDArray[np.int32], window: Window) -> None:
+    def __init__(self, prompt: NDArray[np.int32], window: Window, adapter_scales: tuple[float, ...] = ()) -> None:
         self.tokens = array("i", prompt.tobytes())
         self.prompt_length = len(prompt)
         self.window = window
+        self.adapter_scales = adapter_scales
+        """Its pages serve only sequences with the same."""
         self.pages: dict[int, int] = {}
         """By `position // PAGE_TOKENS`."""
         self.n_past = 0
@@ -89,3 +91,5 @@ class Sequence:
             # With nothing hidden there is one span, so that the result does not depend on `keep`.
             seen = (keep, tail_start) if tail_start > keep else (0, 0)
             batch.rows.append(Row(token, position, *seen, head_table, tail_table))
+        if self.adapter_scales:
+            batch.adapter_scales += [self.adapter_scales] * len(tokens)

@@ -13,6 +13,10 @@ _MOST_IDLE_TOKENS = 1 << 24  # an over-long prompt's history is far larger than 
 _ENTRIES_SEARCHED_FOR_RUNS = 8
 
 
+def _adapted_as(sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
+    return [other for other in others if other.adapter_scales == sequence.adapter_scales]
+
+
 class Cache:
     def __init__(self, pages: int, idle_pages: int) -> None:
         self.pool = PagePool(pages)
@@ -58,7 +62,7 @@ class Cache:
             return
         for index in [index for index in sequence.pages if index >= pages_for(sequence.n_past)]:
             self.pool.release(sequence.pages.pop(index))  # it held only a rejected draft
-        for other in self.idle[:-1]:
+        for other in _adapted_as(sequence, self.idle[:-1]):
             if covers(sequence, other):
                 self._evict(other)
             elif not sequence.has_slid and covers(other, sequence):
@@ -87,7 +91,7 @@ class Cache:
 
     def _longest(self, new: Sequence, accept_moved: bool, *, promised: bool) -> tuple[Sequence | None, int]:
         best, longest = None, 0
-        for source in self.running if promised else [*self.running, *reversed(self.idle)]:
+        for source in _adapted_as(new, self.running if promised else [*self.running, *reversed(self.idle)]):
             held = 0 if source in self._moving else source.n_past  # a page must not be shared before it is written
             evaluated = max(held, source.prompt_length) if promised else held
             if longest < min(evaluated, new.prompt_length) and source.tokens[longest] == new.tokens[longest]:
@@ -107,7 +111,7 @@ class Cache:
                 self.idle.insert(0, self.idle.pop(self.idle.index(source)))
 
     def _move_runs(self, new: Sequence, batch: Batch, shortest: int) -> None:
-        sources = [*self.running[:-1], *self.idle[-_ENTRIES_SEARCHED_FOR_RUNS:]]
+        sources = _adapted_as(new, self.running[:-1]) + _adapted_as(new, self.idle)[-_ENTRIES_SEARCHED_FOR_RUNS:]
         found = [(later_runs(s, new, new.n_past, shortest), s) for s in sources if s not in self._moving]
         runs, source = max(found, key=lambda entry: sum(run.length for run in entry[0]), default=([], new))
         if not runs:

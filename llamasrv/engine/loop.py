@@ -35,6 +35,8 @@ class Engine:
         self.queue = TaskQueue(limits.waiting_tasks, limits.slots)
         self.cache = Cache(limits.capacity.pages, limits.idle_pages)
         self.slots: list[Slot | None] = [None] * limits.slots
+        self.adapter_scales: tuple[float, ...] = ()
+        """One for each of the model's LoRA adapters, for tasks that have none of their own."""
         self._last_status = [SlotStatus()] * limits.slots
 
     @property
@@ -91,7 +93,8 @@ class Engine:
             if pages + sum(slot.reserved_pages for slot in self.busy) > self.capacity.pages:
                 break  # smaller tasks behind it must not starve it
             self.queue.remove(task)
-            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window), pages, self.drafting)
+            scales = self.adapter_scales if task.adapter_scales is None else task.adapter_scales
+            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window, scales), pages, self.drafting)
             self.slots[slot.id] = slot
         if not self.busy:
             self.cache.trim()

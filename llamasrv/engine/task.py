@@ -21,6 +21,8 @@ class Task:
     n_keep: int = 0
     cache_prompt: bool = True
     cache_reuse: int = 0
+    adapter_scales: tuple[float, ...] | None = None
+    """One for each LoRA adapter. None stands for the engine's, as they are when the task is admitted."""
     slot: int | None = None
     waits_for_slot: bool = False
     settings: dict[str, Any] = field(default_factory=dict)

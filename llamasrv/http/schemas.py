@@ -11,12 +11,18 @@ from llamasrv.http.prompts import Prompts
 from llamasrv.sampling.settings import SamplingSettings
 
 MOST_STOPS = 1 << 16
+_MOST_SCALE = 10**6
 _Bounded = Annotated[Integer, Field(lt=2**63)]
 _LENGTH_NAMES = AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
 _SystemPrompt = Annotated[
     SystemPrompt, BeforeValidator(lambda given: {"prompt": given} if type(given) is str else given)
 ]
 _Stops = Annotated[list[Text], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)]
+
+
+class AdapterScale(Fields):
+    id: Integer
+    scale: Number = Field(0.0, ge=-_MOST_SCALE, le=_MOST_SCALE)
 
 
 class CompletionSettings(SamplingSettings):
@@ -35,6 +41,7 @@ class CompletionSettings(SamplingSettings):
     n_keep: _Bounded = Field(0, ge=-1)
     id_slot: _Bounded = Field(-1, ge=-1)
     slot_id: _Bounded = Field(-1, ge=-1)
+    lora: list[AdapterScale] | None = Field(None, max_length=1024, fail_fast=True)
     system_prompt: _SystemPrompt | None = None
 
     return_tokens: Boolean = False
@@ -45,7 +52,6 @@ class CompletionSettings(SamplingSettings):
     _ABSENT_FEATURES: ClassVar = {
         "grammar": "grammars",
         "json_schema": "JSON schemas",
-        "lora": "LoRA adapters",
         "image_data": "images",
     }
 

@@ -9,7 +9,7 @@ from llamasrv.engine.task import Task
 from llamasrv.errors import ContextExceededError, InvalidRequestError, TooLargeError
 from llamasrv.http.json_text import to_json
 from llamasrv.http.prompts import Tokens
-from llamasrv.http.schemas import CompletionSettings
+from llamasrv.http.schemas import AdapterScale, CompletionSettings
 from llamasrv.http.service import Service
 from llamasrv.sampling.sampler import Sampler
 from llamasrv.sampling.settings import RANDOM_SEED
@@ -32,6 +32,19 @@ def token_limit(service: Service, settings: CompletionSettings) -> int:
     return cap if asked == -1 or (cap >= 0 and not 0 <= asked <= cap) else asked
 
 
+def adapter_scales(service: Service, listed: list[AdapterScale] | None) -> tuple[float, ...]:
+    """A scale for each adapter: 0 if it is not `listed`, or the server's current one if there is no list."""
+    current = service.loaded.engine.adapter_scales
+    if listed is None:
+        return current
+    scales = [0.0] * len(current)
+    for place, entry in enumerate(listed):
+        if not 0 <= entry.id < len(scales):
+            raise InvalidRequestError(f"lora.{place}.id: no such adapter among the {len(scales)} loaded (--lora)")
+        scales[entry.id] = entry.scale
+    return tuple(scales)
+
+
 def reported_settings(service: Service, settings: CompletionSettings) -> dict[str, Any]:
     n_predict, window = token_limit(service, settings), service.loaded.engine.capacity.window
     copied = ("stop", "n_keep", "n_indent", "t_max_predict_ms", "n_cache_reuse", "stream", "timings_per_token")
@@ -44,7 +57,7 @@ def reported_settings(service: Service, settings: CompletionSettings) -> dict[st
         "model": service.model_name,
         "n_discard": 0,
         "grammar": "",
-        "lora": [],
+        "lora": [{"id": index, "scale": scale} for index, scale in enumerate(adapter_scales(service, settings.lora))],
     }
 
 
@@ -96,6 +109,7 @@ def completion_tasks(
                 n_keep=len(prompt) if settings.n_keep < 0 else settings.n_keep + len(system),
                 cache_prompt=settings.cache_prompt,
                 cache_reuse=settings.n_cache_reuse,
+                adapter_scales=tuple(entry["scale"] for entry in reported["lora"]),
                 slot=next((slot for slot in (settings.id_slot, settings.slot_id) if slot >= 0), None),
                 waits_for_slot=settings.id_slot >= 0,
                 settings=reported,

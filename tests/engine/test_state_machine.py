@@ -24,6 +24,7 @@ options = st.fixed_dictionaries(
         "cache_reuse": st.sampled_from([0, 0, 0, 2, 8]),
         "slot": st.sampled_from([None, None, None, 0, 1, 6]),
         "waits_for_slot": st.booleans(),
+        "adapter_scales": st.sampled_from([None, None, None, (0.5,)]),
     }
 )
 has_clients = precondition(lambda self: self.rig.clients)
@@ -44,6 +45,7 @@ class Traffic(RuleBasedStateMachine):
         sizes = {"slots": slots, "rows": rows, "windows": windows, "spare_pages": memory[0], "idle_pages": memory[1]}
         seer = Seer(wrong_every=9)
         self.rig = seer.rig = Rig(window, **sizes, drafting=Drafting([seer], drafts))
+        self.rig.engine.adapter_scales = (1.0,)
         self.forgets = memory[0] != ROOMY
         self.steps = 0
         self.started = {}

@@ -64,7 +64,6 @@ def test_no_value_of_any_field_is_a_500(server, field):
     [
         {"grammar": 'root ::= "a"'},
         {"json_schema": {}},
-        {"lora": [{"id": 0}]},
         {"image_data": [{"id": 1}]},
         {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}},
     ],

@@ -11,8 +11,8 @@ VOCABULARY = 7
 _BLANK = (-1, -1)
 
 
-def digest(token, position, seen):
-    return hash((token, position, *seen))
+def digest(token, position, seen, scales):
+    return hash((token, position, *seen, *scales))
 
 
 def choice(row_digest):
@@ -20,13 +20,13 @@ def choice(row_digest):
     return row_digest % VOCABULARY, float(1 + (row_digest >> 8) % 2**23)
 
 
-def digests_alone(tokens, prompt_length, size, keep):
+def digests_alone(tokens, prompt_length, size, keep, scales=()):
     """The digest of each position that a lone task evaluates, from the window's definition and with no pages."""
     digests, first_tail = {}, max(keep, prompt_length - (size - keep))
     for position in [*range(min(keep, len(tokens))), *range(first_tail, len(tokens))]:
         tail = range(max(first_tail, position + 1 - (size - keep)), position)
         seen = [digests[earlier] for earlier in (*range(min(keep, position)), *tail)]
-        digests[position] = digest(tokens[position], position, seen)
+        digests[position] = digest(tokens[position], position, seen, scales)
     return digests
 
 
@@ -52,14 +52,14 @@ class HashingBackend:
         if fails:
             raise RuntimeError("the device fell over")
         self.seen = []
-        for row, place in zip(batch.rows, places, strict=True):
+        for row, place, scales in zip(batch.rows, places, batch.adapter_scales or [()] * len(places), strict=True):
             spans = self._span(batch, row.head_table, 0, row.head)
             spans += self._span(batch, row.tail_table, row.tail_start, row.position + 1)
             labels, digests = [], []
             for span in spans:
                 labels += self.labels[span]
                 digests += self.digests[span]
-            self.digests[place] = digest(row.token, row.position, digests[:-1])
+            self.digests[place] = digest(row.token, row.position, digests[:-1], scales)
             self.seen.append((labels, self.digests[place]))
         logits = np.zeros((len(batch.outputs), VOCABULARY), np.float32)
         for output, row in enumerate(batch.outputs):

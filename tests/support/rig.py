@@ -170,8 +170,9 @@ class Rig:
         return min(max(client.task.n_keep, 4), self.capacity.window * 3 // 4)
 
     def digests_alone(self, client, tokens):
+        scales = client.task.adapter_scales or self.engine.adapter_scales
         cut_at = 0 if client.task.scores_prompt else len(client.prompt)
-        return digests_alone(tokens, cut_at, self.capacity.window, self.keep_of(client))
+        return digests_alone(tokens, cut_at, self.capacity.window, self.keep_of(client), scales)
 
     def answers_as_alone(self, client):
         digests = self.digests_alone(client, client.history)
