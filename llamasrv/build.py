@@ -15,3 +15,7 @@ def commit() -> str:
     installed = next(iter(metadata.distributions(name="llamasrv")), None)
     origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     return str(origin.get("vcs_info", {}).get("commit_id", "unknown"))[:7]
+
+
+def build_info() -> str:
+    return f"b{BUILD}-{commit()}"

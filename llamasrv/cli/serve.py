@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llamasrv.build import BUILD, commit
+from llamasrv.chat.builtin import template_source
+from llamasrv.chat.sandbox import compile_template
 from llamasrv.config import Config
 from llamasrv.engine.loading import LoadedModel, load_model
 from llamasrv.errors import ApiError, ModelError, UnavailableError
@@ -47,7 +49,7 @@ async def _serve(config: Config, listener: socket.socket) -> int:
     if signalled.done():
         return 0
     try:
-        service.model = model = loading.result()
+        service.adopt(model := loading.result())
     except (ModelError, ApiError, OSError, MemoryError) as error:
         log.error("unable to load model", model=str(config.model or config.hf_repo), error=str(error) or repr(error))
         return 1
@@ -89,6 +91,8 @@ def _watch_signals() -> "asyncio.Future[None]":
 
 
 def _load(config: Config) -> LoadedModel:
+    if config.chat_template:  # a slip in a flag should not wait for a download
+        compile_template(template_source(config.chat_template))
     path = config.model or fetch_model(config.hf_repo or "", config.hf_file)
     model = load_model(path, config)
     Sampler(SamplingSettings.model_validate(config.request_defaults), model.tokenizer, [], 1)  # checks --logit-bias

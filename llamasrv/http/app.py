@@ -8,6 +8,8 @@ from aiohttp import web
 from llamasrv.config import Config
 from llamasrv.http import completion, embedding, static, status, tokens
 from llamasrv.http.access import add_cors_headers, guard
+from llamasrv.http.anthropic import messages
+from llamasrv.http.openai import chat, models, text
 from llamasrv.http.request_log import UnparsedRequestLogger, log_request
 from llamasrv.http.responses import answer_errors
 from llamasrv.http.service import SERVICE, Service
@@ -21,8 +23,8 @@ def build_app(service: Service) -> web.Application:
     )
     app[SERVICE] = service
     app.on_response_prepare.append(add_cors_headers)
-    for table in (status.routes, tokens.routes, completion.routes, embedding.routes, static.routes):
-        for route in table:
+    for module in (status, tokens, completion, embedding, chat, text, models, messages, static):
+        for route in module.routes:
             assert isinstance(route, web.RouteDef)
             app.add_routes([web.route(route.method, service.config.api_prefix + route.path, route.handler)])
     return app

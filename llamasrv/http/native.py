@@ -1,67 +1,63 @@
 """Renders a request's events in llama.cpp's own protocol: the fields of 2023's server, and today's."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
-from llamasrv.engine.generation import Generation
-from llamasrv.engine.task import Event, Failed, Finished, Progress, Tally, Task, Token
-from llamasrv.http.json_text import to_json
+from llamasrv.engine.task import Tally, Task, Token
+from llamasrv.http.answers import Answers, Json, generation_of
+from llamasrv.http.json_text import joined, to_json
+from llamasrv.http.probabilities import likelihood, spelled
 from llamasrv.http.schemas import CompletionSettings
 from llamasrv.http.service import Service
-from llamasrv.logs import log
 from llamasrv.sampling.sampler import Draw
 
 
 @dataclass
 class _Answer:
-    prompt: str
-    texts: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     probabilities: list[orjson.Fragment] = field(default_factory=list)
+    final: Json = field(default_factory=dict)
 
 
-class NativeAnswers:
-    """Building one decodes the prompts, so it belongs off the event loop."""
-
+class NativeAnswers(Answers):
     def __init__(self, service: Service, settings: CompletionSettings, tasks: list[Task]) -> None:
-        self.settings, self.tasks, self.unfinished = settings, tasks, len(tasks)
-        self._tokenizer, self._model_name = service.loaded.tokenizer, service.model_name
-        prompts = [self._tokenizer.decode(task.prompt.data) for task in tasks[:: settings.n_cmpl]]
-        self._answers = [_Answer(prompts[task.index // settings.n_cmpl]) for task in tasks]
+        super().__init__(service, settings, tasks)
+        self._answers = [_Answer() for _ in tasks]
 
-    def render(self, event: Event) -> dict[str, Any] | None:
-        """The stream's event for it, if it has one. For `Finished`, that is also the unstreamed answer."""
-        match event:
-            case Progress(tally) if self.settings.return_progress:
-                counts = {"total": len(tally.task.prompt), "cache": tally.reused, "processed": tally.prompt_position}
-                return self._chunk(tally, "", []) | {"prompt_progress": counts | {"time_ms": int(tally.prompt_ms)}}
-            case Token():
-                return self._token(event)
-            case Failed(_, error):
-                raise error
-            case Finished(tally):
-                self.unfinished -= 1
-                return _select(self._final(tally), self.settings.response_fields)
-        return None
+    def on_queued(self) -> None:
+        if self.settings.system_prompt and self._service.config.props:
+            self._service.system_prompt = self.settings.system_prompt
 
-    def _token(self, event: Token) -> dict[str, Any] | None:
+    async def whole(self) -> Json | bytes:
+        if len(self._answers) == 1:
+            return self._answers[0].final
+        return await asyncio.to_thread(joined, ([answer.final] for answer in self._answers))
+
+    def _progress(self, tally: Tally) -> list[Json]:
+        return [self._chunk(tally, "", [])]
+
+    def _finish(self, tally: Tally) -> list[Json]:
+        final = self._answers[tally.task.index].final = _select(self._final(tally), self.settings.response_fields)
+        return [final]
+
+    def _token(self, event: Token) -> list[Json]:
         answer, draw = self._answers[event.tally.task.index], event.piece.draw
-        answer.texts.append(event.piece.text)
         answer.tokens.append(draw.token)
         probabilities = [orjson.Fragment(to_json(self._probabilities(draw)))] if self.settings.n_probs else []
         if not self.settings.stream:
             answer.probabilities += probabilities
-            return None
+            return []
         chunk = self._chunk(event.tally, event.piece.text, [draw.token])
         if probabilities:
             chunk["completion_probabilities"] = probabilities
         if self.settings.timings_per_token:
             chunk["timings"] = event.tally.timings
-        return chunk
+        return [chunk]
 
-    def _chunk(self, tally: Tally, content: str, tokens: list[int]) -> dict[str, Any]:
+    def _chunk(self, tally: Tally, content: str, tokens: list[int]) -> Json:
         return {
             "index": tally.task.index,
             "content": content,
@@ -73,17 +69,14 @@ class NativeAnswers:
             "tokens_evaluated": tally.prompt_in_window,
         }
 
-    def _final(self, tally: Tally) -> dict[str, Any]:
-        answer, generation, whole = self._answers[tally.task.index], tally.task.job, not self.settings.stream
-        assert isinstance(generation, Generation)
-        content = "".join(answer.texts)
-        log.debug("completion", task_id=tally.task.id, prompt=answer.prompt, content=content)
+    def _final(self, tally: Tally) -> Json:
+        answer, generation, whole = self._answers[tally.task.index], generation_of(tally), not self.settings.stream
         tokens = answer.tokens if whole and self.settings.return_tokens else []
         return {
-            **self._chunk(tally, content if whole else "", tokens),
+            **self._chunk(tally, self._text(tally) if whole else "", tokens),
             "stop": True,
-            "model": self._model_name,
-            "prompt": answer.prompt,
+            "model": self._service.model_name,
+            "prompt": self._prompt(tally),
             "has_new_line": generation.has_new_line,
             "stop_type": generation.stop_type,
             **{f"stopped_{reason}": generation.stop_type == reason for reason in ("eos", "word", "limit")},
@@ -95,26 +88,16 @@ class NativeAnswers:
             **({"completion_probabilities": answer.probabilities} if whole and self.settings.n_probs else {}),
         }
 
-    def _probabilities(self, draw: Draw) -> dict[str, Any]:
-        def spelled(token: int) -> str:
-            return self._tokenizer.pieces[token].decode(errors="replace")
-
-        def entry(token: int, measure: str, value: float | None) -> dict[str, Any]:
-            return {"id": token, "token": spelled(token), "bytes": list(self._tokenizer.pieces[token]), measure: value}
-
-        after = self.settings.post_sampling_probs
-        measure, own, top = (
-            ("prob", draw.prob, draw.top_probs) if after else ("logprob", draw.logprob, draw.top_logprobs)
-        )
+    def _probabilities(self, draw: Draw) -> Json:
+        settings, tokenizer = self.settings, self._tokenizer
         return {
-            **entry(draw.token, measure, own),
-            f"top_{measure}s": [entry(token, measure, value) for token, value in top],
-            "content": spelled(draw.token),
-            "probs": [{"tok_str": spelled(token), "prob": prob} for token, prob in draw.top_probs],
+            **likelihood(tokenizer, draw, settings.n_probs, after_sampling=settings.post_sampling_probs),
+            "content": spelled(tokenizer, draw.token),
+            "probs": [{"tok_str": spelled(tokenizer, token), "prob": prob} for token, prob in draw.top_probs],
         }
 
 
-def _select(answer: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+def _select(answer: Json, paths: list[str]) -> Json:
     """Only the fields that `paths`, such as "timings/prompt_n", lead to; or all, if there are no paths."""
     selected = {}
     for path in paths:

@@ -5,12 +5,16 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 from aiohttp import web
 
+from llamasrv.chat.template import ChatTemplates
 from llamasrv.config import Config
 from llamasrv.engine.loading import LoadedModel
 from llamasrv.engine.task import Event, Task
+from llamasrv.errors import ModelError, NotSupportedError
+from llamasrv.logs import log
 
 _POLL_SECONDS = 0.01
 
@@ -19,11 +23,33 @@ class Service:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.model: LoadedModel | None = None
+        self.started = int(time.time())
         self.system_prompt = config.system_prompt
         self.is_draining = False
         self.open_requests = 0
         self.large_bodies = ThreadPoolExecutor(1, "large-body")
         """They take turns, which bounds their memory and leaves the other threads to small ones."""
+        self._templates: ChatTemplates | str = "no chat template is loaded"
+
+    def adopt(self, model: LoadedModel) -> None:
+        """Begin to serve `model`. A bad template of its own leaves it every route but those for chats."""
+        config = self.config
+        try:
+            self._templates = ChatTemplates(
+                config.chat_template, model.metadata, model.tokenizer, config.chat_template_kwargs
+            )
+        except ModelError as error:
+            if config.chat_template:
+                raise
+            self._templates = f"{error}; give another with --chat-template"
+            log.warning("chats are unavailable", error=self._templates)
+        self.model = model
+
+    @property
+    def chat_templates(self) -> ChatTemplates:
+        if isinstance(self._templates, str):
+            raise NotSupportedError(self._templates)
+        return self._templates
 
     @property
     def loaded(self) -> LoadedModel:
@@ -33,6 +59,11 @@ class Service:
     @property
     def model_name(self) -> str:
         return (self.config.alias or self.loaded.path.name).encode(errors="replace").decode()
+
+    def stored(self, name: str) -> Any:
+        """A setting in the model's file, by its name after the architecture's."""
+        metadata = self.loaded.metadata
+        return metadata.get(f"{metadata['general.architecture']}.{name}")
 
     @contextmanager
     def running(self, request: web.Request, tasks: Sequence[Task]) -> Iterator["asyncio.Queue[Event]"]:

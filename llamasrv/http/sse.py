@@ -31,8 +31,8 @@ class EventStream:
         await response.prepare(request)
         return cls(transport, response)
 
-    async def send(self, event: Any) -> None:
-        data = b"data: %b\n\n" % to_json(event)
+    async def send(self, event: Any, name: str = "") -> None:
+        data = b"%bdata: %b\n\n" % (f"event: {name}\n".encode() if name else b"", to_json(event))
         if len(data) > _LARGE_EVENT_BYTES:  # it repeats a large request, and would put even a fast reader behind
             self._allowance += len(data)
         if self._transport.get_write_buffer_size() + len(data) > self._allowance:

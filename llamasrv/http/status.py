@@ -1,10 +1,12 @@
 """Routes that describe the server: /health, /props, /model.json and /slots. And those that it lacks."""
 
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from llamasrv.build import BUILD, commit
+from llamasrv.build import build_info
+from llamasrv.chat.builtin import template_source
 from llamasrv.engine.slot import SlotStatus
 from llamasrv.errors import NotSupportedError, UnavailableError
 from llamasrv.http.bodies import process_body
@@ -14,10 +16,12 @@ from llamasrv.http.service import SERVICE, Service
 from llamasrv.http.tasks import reported_settings, with_defaults
 
 routes = web.RouteTableDef()
-_ABSENT_ROUTES = (
-    *("/v1/models", "/models", "/v1/completions", "/v1/embeddings", "/v1/chat/completions", "/chat/completions"),
-    *("/v1/messages", "/v1/messages/count_tokens", "/apply-template", "/lora-adapters", "/metrics", "/slots/{id}"),
-)
+_ABSENT_ROUTES = {
+    "use /v1/chat/completions": ("/v1/responses", "/responses"),
+    "this server does not rerank": ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
+    "this server runs one model": ("/models/load", "/models/unload"),
+    "this server has no such feature": ("/lora-adapters", "/metrics", "/slots/{id}"),
+}
 
 
 @routes.get("/health")
@@ -40,7 +44,9 @@ async def props(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     model, settings = service.loaded, _default_settings(service)
     ends = {"bos_token": model.tokenizer.bos, "eos_token": model.tokenizer.eos}
-    texts = {"model_path": model.path, "chat_template": model.metadata.get("tokenizer.chat_template", "")}
+    given = service.config.chat_template
+    template = template_source(given) if given else model.metadata.get("tokenizer.chat_template", "")
+    texts = {"model_path": model.path, "chat_template": template}
     return json_response(
         {
             "default_generation_settings": {"params": settings, "n_ctx": settings["n_ctx"]},
@@ -53,7 +59,7 @@ async def props(request: web.Request) -> web.Response:
             "endpoint_props": service.config.props,
             "endpoint_metrics": False,
             "is_sleeping": False,
-            "build_info": f"b{BUILD}-{commit()}",
+            "build_info": build_info(),
             "user_name": service.system_prompt.anti_prompt,
             "assistant_name": service.system_prompt.assistant_name,
         }
@@ -93,10 +99,11 @@ async def slots(request: web.Request) -> web.Response:
     return json_response([{"id": i, **common, **_describe(status)} for i, status in enumerate(engine.statuses)])
 
 
-async def absent(request: web.Request) -> web.Response:
+async def _absent(reason: str, request: web.Request) -> web.Response:
     route = request.match_info.route.resource
-    raise NotSupportedError(f"{route and route.canonical} is not supported: use /completion, /infill or /embedding")
+    raise NotSupportedError(f"{route and route.canonical} is not supported: {reason}")
 
 
-for _path in _ABSENT_ROUTES:
-    routes.route("*", _path)(absent)
+for _reason, _paths in _ABSENT_ROUTES.items():
+    for _path in _paths:
+        routes.route("*", _path)(partial(_absent, _reason))

@@ -36,6 +36,12 @@ class SpecialTokens:
         rest, tokens = _compact(marked, token_at, self._space_prefix)
         return rest.tobytes(), tokens
 
+    def starts(self, text: bytes) -> NDArray[np.intp]:
+        """Where the tokens begin."""
+        marked = as_array(text)
+        _mark(marked, self._table, self._lengths, self._edges, self._strips)
+        return np.flatnonzero(marked == SPECIAL)
+
 
 @kernel
 def _mark(

@@ -29,19 +29,19 @@ class Tokenizer:
         self.bos = vocabulary.role("bos", scheme.default_bos)
         self.eos = vocabulary.role("eos", scheme.default_eos)
         self.end_tokens = vocabulary.end_tokens.union([] if self.eos is None else [self.eos])
-        self._opening = self._added("bos", self.bos, scheme.default_add_bos)
+        self.opening = self._added("bos", self.bos, scheme.default_add_bos)
         self._closing = self._added("eos", self.eos, False)
-        self.add_bos = bool(self._opening)
+        self.add_bos, self.adds_space = bool(self.opening), scheme.space_prefix
 
         self.pieces: Sequence[bytes] = [
             piece if kind in _TEXT_TYPES else to_bytes(spelling) if kind in _SPECIAL_TYPES else b""
             for piece, spelling, kind in zip(scheme.pieces, vocabulary.spellings, vocabulary.types, strict=True)
         ]
         special = [token for token, kind in enumerate(vocabulary.types) if kind in _SPECIAL_TYPES]
-        self._hidden = frozenset(token for token in special if vocabulary.types[token] in _HIDDEN_TYPES)
+        self.control_tokens = frozenset(token for token in special if vocabulary.types[token] in _HIDDEN_TYPES)
         model_name = str(metadata.get("general.name", ""))
         self._special = self._finder(special, model_name)
-        self._user_defined = self._finder([token for token in special if token not in self._hidden], model_name)
+        self._user_defined = self._finder([token for token in special if token not in self.control_tokens], model_name)
 
         # Results share these int objects, which makes a long list of tokens a fifth of the size.
         self._boxed = np.arange(len(vocabulary)).astype(object)
@@ -52,8 +52,18 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` adds BOS and EOS if the model asks. User-defined tokens are parsed whatever the flags."""
-        rest, special = (self._special if parse_special else self._user_defined).extract(_to_utf8(text))
-        result = self._opening.copy() if add_special else []
+        finder = self._special if parse_special else self._user_defined
+        result = self._extend(self.opening.copy() if add_special else [], finder, to_utf8(text))
+        if add_special:
+            result += self._closing
+        return result
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """`opening`, and the tokens of a text in which a `Shield` has kept some spellings from being special."""
+        return self._extend(self.opening.copy(), self._special, to_bytes(text))
+
+    def _extend(self, result: list[int], finder: SpecialTokens, text: bytes) -> list[int]:
+        rest, special = finder.extract(text)
         for block in self._scheme.split(rest):
             tokens = merge_words(self._scheme.rules, as_array(block))
             for start in range(0, len(tokens), _BATCH):
@@ -61,13 +71,11 @@ class Tokenizer:
                 places = np.flatnonzero(batch == PLACEHOLDER)
                 batch[places], special = special[: len(places)], special[len(places) :]
                 result += self._boxed[batch].tolist()
-        if add_special:
-            result += self._closing
         return result
 
     def piece(self, token: int, *, special: bool) -> bytes:
         """A token's bytes, which may be part of a character. Control tokens have none unless `special`."""
-        return self.pieces[token] if special or token not in self._hidden else b""
+        return self.pieces[token] if special or token not in self.control_tokens else b""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The pieces joined, control tokens spelled out. Every token must be in the vocabulary."""
@@ -94,7 +102,7 @@ class Tokenizer:
         return SpecialTokens(spelled, stripping, space_prefix=self._scheme.space_prefix)
 
 
-def _to_utf8(text: str) -> bytes:
+def to_utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -35,7 +35,7 @@ def saying(text):
 
 
 def events_in(lines):
-    return (json.loads(line[6:]) for line in lines if line.startswith(b"data: "))
+    return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
 
 
 class Reply(NamedTuple):

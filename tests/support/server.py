@@ -27,7 +27,7 @@ class ThreadServer(Client):
     def __init__(self, *flags):
         config = parse_arguments(_words(flags), {})
         self.service, self._listener = Service(config), open_listener(config)
-        self.service.model = load_model(config.model, config)
+        self.service.adopt(load_model(config.model, config))
         self.engine, self.port = self.service.model.engine, self._listener.getsockname()[1]
         self._stopping = asyncio.Event()
         self._loop = asyncio.new_event_loop()

@@ -1,0 +1,75 @@
+"""A conversation, in the one shape that every protocol's requests are turned into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+Schema = dict[str, Any]
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: Any
+
+    def as_json(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    call_id: str = ""
+    """The call that a tool's message answers."""
+    name: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        """Templates ask whether a key is there, so an empty one is left out."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_json() for call in self.calls],
+            "tool_call_id": self.call_id,
+            "name": self.name,
+        }
+        return {"role": self.role, "content": self.content} | {key: value for key, value in optional.items() if value}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_calls: bool = True
+    answer_schema: Schema | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    opens_reply: bool = True
+    """Whether the prompt ends inside the assistant's turn."""
+    separates_thoughts: bool = True
+
+    @property
+    def callable_tools(self) -> Sequence[Tool]:
+        if isinstance(self.tool_choice, Tool):
+            return [self.tool_choice]
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")

@@ -1,0 +1,101 @@
+"""A chat template, and what it can express, which is found by trying it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from llamasrv.chat.builtin import template_source
+from llamasrv.chat.forms import FALLBACK, NATIVE_FORMS, Form
+from llamasrv.chat.messages import END_THINK, THINK, Call, Message, Tool
+from llamasrv.chat.sandbox import compile_template, render
+from llamasrv.errors import InvalidRequestError, ModelError
+from llamasrv.text.shield import Shield
+from llamasrv.text.tokenizer import Tokenizer
+
+_SYSTEM, _QUESTION = Message("system", "Probe-rules"), Message("user", "Probe-question")
+_TOOL = Tool("probe", "Probe-purpose", {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}})
+_CALL = Call("probe0001", _TOOL.name, {"x": "y"})
+_USE = (_QUESTION, Message("assistant", calls=[_CALL]), Message("tool", "Probe-result", call_id=_CALL.id, name="probe"))
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+class ChatTemplate:
+    """Raises ModelError if `given`, which is Jinja or a built-in name, cannot render the simplest chat."""
+
+    def __init__(self, given: str, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
+        self.source, self.tokenizer = template_source(given), tokenizer
+        self._template = compile_template(self.source)
+        # Tokens that are not control tokens are ordinary words, unless the template gives them a meaning.
+        markers = {marker.encode() for marker in _MARKER.findall(self.source)} & set(tokenizer.pieces)
+        controls = {tokenizer.pieces[token] for token in tokenizer.control_tokens}
+        self._shield = Shield(controls | markers)
+        self._assistant_shield = Shield(controls - {THINK.encode(), END_THINK.encode()})
+
+        ends = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        self._defaults: dict[str, Any] = {
+            name: "" if token is None else tokenizer.decode([token]) for name, token in ends.items()
+        }
+        self._defaults |= {"tools": None, **variables}
+        self._has_system_role = True
+        if not self._try([_QUESTION]):
+            del self._defaults["tools"]  # most expect none when there are no tools, and a few expect no variable
+        self._has_system_role = _SYSTEM.content in self._try([_SYSTEM, _QUESTION])
+        try:
+            self.render([_SYSTEM, _QUESTION])
+        except InvalidRequestError as error:
+            raise ModelError(error.message) from None
+        self.form = self._find_form()
+        self.switches_thinking = END_THINK in self._try([_QUESTION], variables={"enable_thinking": False})
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        opens_reply: bool = True,
+    ) -> str:
+        """The prompt, in which all that the arguments hold is shielded."""
+        if not self._has_system_role:
+            messages = joined([replace(each, role="user") if each.role == "system" else each for each in messages])
+        given = {**(variables or {}), **({"tools": [tool.as_json() for tool in tools]} if tools else {})}
+        shielded = [self.shield(message.as_json(), message.role == "assistant") for message in messages]
+        own = {"messages": shielded, "add_generation_prompt": opens_reply}
+        return render(self._template, self._defaults | self.shield(given) | own)
+
+    def shield(self, value: Any, is_assistant: bool = False) -> Any:
+        """The assistant keeps the tags that it writes itself, since templates look for them."""
+        return (self._assistant_shield if is_assistant else self._shield).apply(value)
+
+    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Any = None) -> str:
+        try:
+            return self.render(messages, tools, variables)
+        except InvalidRequestError:
+            return ""
+
+    def _find_form(self) -> Form:
+        shown = self._try(_USE, [_TOOL])
+        is_complete = _TOOL.description in shown and _USE[-1].content in shown
+        return next((form for form in NATIVE_FORMS if is_complete and re.search(form.probe, shown)), FALLBACK)
+
+
+def joined(messages: Sequence[Message]) -> list[Message]:
+    """With each run of the user's messages as one, since many templates insist that roles alternate."""
+    result = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        result += [Message(role, "\n\n".join(each.content for each in run))] if role == "user" else run
+    return result
+
+
+class ChatTemplates:
+    """A model's template, and the one that a few files have for chats with tools."""
+
+    def __init__(
+        self, given: str | None, metadata: Mapping[str, Any], tokenizer: Tokenizer, variables: Mapping[str, Any]
+    ) -> None:
+        stored, for_tools = (str(metadata.get(f"tokenizer.chat_template{key}", "")) for key in ("", ".tool_use"))
+        self.plain = ChatTemplate(given or stored or "chatml", tokenizer, variables)
+        self.with_tools = ChatTemplate(for_tools, tokenizer, variables) if for_tools and not given else self.plain

@@ -1,0 +1,91 @@
+"""What OpenAI's answers to chats and to plain prompts share: the envelope, usage and log-probabilities."""
+
+import asyncio
+import time
+from abc import abstractmethod
+
+from orjson import Fragment
+
+from llamasrv.build import build_info
+from llamasrv.chat.reply import random_id
+from llamasrv.engine.task import Tally, Task
+from llamasrv.errors import ApiError
+from llamasrv.fields import Boolean, Fields
+from llamasrv.http.answers import Answers, Json, generation_of
+from llamasrv.http.json_text import joined
+from llamasrv.http.schemas import CompletionSettings
+from llamasrv.http.service import Service
+from llamasrv.http.sse import EventStream
+
+
+class StreamOptions(Fields):
+    include_usage: Boolean = False
+
+
+class OpenAiSettings(CompletionSettings):
+    stream_options: StreamOptions = StreamOptions()
+
+
+class OpenAiAnswers(Answers):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, settings: OpenAiSettings, tasks: list[Task]) -> None:
+        super().__init__(service, settings, tasks)
+        self._streams_usage = settings.stream_options.include_usage
+        self._envelope = {
+            "id": f"{self.id_prefix}-{random_id(24)}",
+            "created": int(time.time()),
+            "model": service.model_name,
+            "system_fingerprint": build_info(),
+        }
+
+    @abstractmethod
+    def _choice(self, tally: Tally) -> Json:
+        """The protocol's own part of an unstreamed choice."""
+
+    def _finish_reason(self, tally: Tally) -> str:
+        return "length" if generation_of(tally).stop_type == "limit" else "stop"
+
+    def _chunk(self, tally: Tally, choice: Json) -> Json:
+        choices = [{"index": tally.task.index, "finish_reason": None, **choice}]
+        timings = {"timings": tally.timings} if self.settings.timings_per_token else {}
+        return {**self._envelope, "object": self.chunk_object, "choices": choices, **timings}
+
+    def _last_chunks(self, tally: Tally, choice: Json) -> list[Json]:
+        timings = {"timings": tally.timings}
+        last = self._chunk(tally, choice | {"finish_reason": self._finish_reason(tally)}) | timings
+        if self._streams_usage and self.is_finished:
+            return [last, last | {"choices": [], "usage": self._usage()}]
+        return [last]
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many answers it has. They share it, and the first to run evaluates it."""
+        copies = self.settings.n_cmpl
+        firsts = range(0, len(self.tasks), copies)
+        prompt = sum(len(self.tasks[first].prompt) for first in firsts)
+        cached = sum(min(self.tallies[first + copy].reused for copy in range(copies)) for first in firsts)
+        generated = sum(tally.predicted for tally in self.tallies.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    async def whole(self) -> Json:
+        choices = (
+            [{"index": index, **self._choice(tally), "finish_reason": self._finish_reason(tally)}]
+            for index, tally in sorted(self.tallies.items())
+        )
+        return {
+            **self._envelope,
+            "object": self.whole_object,
+            "choices": Fragment(await asyncio.to_thread(joined, choices)),
+            "usage": self._usage(),
+            "timings": self.tallies[0].timings,
+        }
+
+    async def close(self, stream: EventStream, error: ApiError | None) -> None:
+        await (super().close(stream, error) if error else stream.send(Fragment("[DONE]")))

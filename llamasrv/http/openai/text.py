@@ -1,0 +1,144 @@
+"""/v1/completions, which can also echo its prompt and score it."""
+
+import asyncio
+import codecs
+from collections import defaultdict
+from typing import Any
+
+from aiohttp import web
+from orjson import Fragment
+from pydantic import Field, model_validator
+
+from llamasrv.engine.task import Event, Finished, Tally, Token
+from llamasrv.errors import NotSupportedError, TooLargeError
+from llamasrv.fields import Boolean, Integer
+from llamasrv.http.answers import Json, answer, generation_of
+from llamasrv.http.json_text import to_json
+from llamasrv.http.openai.answers import OpenAiAnswers, OpenAiSettings
+from llamasrv.http.probabilities import likelihood, spelled
+from llamasrv.http.prompts import Parts, Prompts, Tokens, encode
+from llamasrv.http.service import Service
+from llamasrv.http.tasks import check_count, completion_tasks, with_defaults
+from llamasrv.sampling.sampler import Draw
+from llamasrv.text.tokenizer import Tokenizer
+
+routes = web.RouteTableDef()
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset", "content")
+_MOST_SCORES = 1 << 21
+
+
+@routes.post("/v1/completions")
+async def text_completion(request: web.Request) -> web.StreamResponse:
+    return await answer(request, TextAnswers)
+
+
+class TextRequest(OpenAiSettings):
+    prompt: Prompts
+    echo: Boolean = False
+    logprobs: Integer | None = Field(None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_options(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("suffix"):
+            raise NotSupportedError("suffix: not supported; use /infill")
+        if data.get("best_of", 1) not in (1, data.get("n")):
+            raise NotSupportedError("best_of: not supported")
+        return data | {"logprobs": 0 if data["logprobs"] else None} if type(data.get("logprobs")) is bool else data
+
+
+class _Scores:
+    """A choice's log-probabilities: in OpenAI's columns, and for sampled tokens in llama.cpp's `content`."""
+
+    def __init__(self, tokenizer: Tokenizer, rivals: int) -> None:
+        self._tokenizer, self._rivals = tokenizer, rivals
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._offset = 0
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, piece: bytes, draw: Draw | None) -> None:
+        """A character that spans tokens is the text of the last, so that the texts join up."""
+        top: dict[str, float | None] = {}
+        for token, logprob in [*draw.top_logprobs[: self._rivals], (draw.token, draw.logprob)] if draw else []:
+            top.setdefault(spelled(self._tokenizer, token), logprob)  # of two that look alike, the likelier
+        text = self._decode(piece)
+        row = (text, draw and draw.logprob, Fragment(to_json(top or None)), self._offset)
+        for name, value in zip(_COLUMNS, row, strict=False):
+            self._columns[name].append(value)
+        self._offset += len(text)
+
+    def add_sampled(self, draw: Draw, *, after_sampling: bool) -> None:
+        self.add(self._tokenizer.pieces[draw.token], draw)
+        entry = likelihood(self._tokenizer, draw, self._rivals, after_sampling=after_sampling)
+        self._columns["content"].append(Fragment(to_json(entry)))
+
+    def take(self) -> Json:
+        return {name: self._columns.pop(name, []) for name in _COLUMNS}
+
+
+def _echoed_pieces(tokenizer: Tokenizer, parts: Parts, tokens: Tokens) -> list[bytes]:
+    """Each token's bytes, without the BOS and the space that tokenizing puts before a text."""
+    pieces = [tokenizer.pieces[token] for token in tokens.data]
+    if isinstance(text := parts[0], str):
+        first = len(tokenizer.opening)
+        pieces[:first] = [b""] * first
+        if tokenizer.adds_space and text and len(pieces) > first:
+            pieces[first] = pieces[first].removeprefix(b" ")
+    return pieces
+
+
+class TextAnswers(OpenAiAnswers):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: Json) -> None:
+        tokenizer, fields = service.loaded.tokenizer, with_defaults(service, TextRequest, body)
+        rivals = fields.n_probs
+        if fields.logprobs is not None:
+            fields = fields.model_copy(update={"n_probs": max(1, rivals)})
+        check_count(service, len(fields.prompt), "prompt")
+        prompts = [encode(parts, tokenizer, "prompt", add_special=True) for parts in fields.prompt]
+        scores = fields.echo and fields.n_probs > 0
+        slides = service.config.chat_context_shift and not scores  # tokens that are cut could have no score
+        tasks = completion_tasks(service, fields, prompts[0][:0], prompts, slides=slides, scores_prompt=scores)
+        if scores and sum(len(task.prompt) for task in tasks) * (rivals + 1) > _MOST_SCORES:
+            raise TooLargeError(f"prompt, logprobs: the answer would hold over {_MOST_SCORES} scores; send less")
+        super().__init__(service, fields, tasks)
+        self._parts, self._unechoed = fields.prompt, set(range(len(tasks)) if fields.echo else ())
+        self._echoes = [""] * len(tasks)
+        self._scores = [_Scores(tokenizer, rivals) for _ in tasks]
+
+    async def render(self, event: Event) -> list[Json]:
+        if isinstance(event, Token | Finished) and event.tally.task.index in self._unechoed:
+            self._unechoed.remove(event.tally.task.index)
+            return await asyncio.to_thread(self._echo, event.tally) + await super().render(event)
+        return await super().render(event)
+
+    def _echo(self, tally: Tally) -> list[Json]:
+        index = tally.task.index
+        pieces = _echoed_pieces(self._tokenizer, self._parts[index // self.settings.n_cmpl], tally.task.prompt)
+        self._echoes[index] = b"".join(pieces).decode(errors="replace")
+        if self.settings.n_probs:
+            for piece, draw in zip(pieces, [None, *generation_of(tally).prompt_draws], strict=True):
+                self._scores[index].add(piece, draw)
+        return self._streamed(tally, self._echoes[index])
+
+    def _logprobs(self, tally: Tally) -> Json | None:
+        return self._scores[tally.task.index].take() if self.settings.n_probs else None
+
+    def _streamed(self, tally: Tally, text: str) -> list[Json]:
+        return [self._chunk(tally, {"text": text, "logprobs": self._logprobs(tally)})] if self.settings.stream else []
+
+    def _progress(self, tally: Tally) -> list[Json]:
+        return self._streamed(tally, "")
+
+    def _token(self, event: Token) -> list[Json]:
+        if self.settings.n_probs:
+            after = self.settings.post_sampling_probs
+            self._scores[event.tally.task.index].add_sampled(event.piece.draw, after_sampling=after)
+        return self._streamed(event.tally, event.piece.text)
+
+    def _finish(self, tally: Tally) -> list[Json]:
+        return self._last_chunks(tally, {"text": "", "logprobs": None})
+
+    def _choice(self, tally: Tally) -> Json:
+        return {"text": self._echoes[tally.task.index] + self._text(tally), "logprobs": self._logprobs(tally)}

@@ -1,0 +1,21 @@
+"""A token's likelihood and its rivals', as llama.cpp and OpenAI's chats report them."""
+
+from typing import Any
+
+from llamasrv.sampling.sampler import Draw
+from llamasrv.text.tokenizer import Tokenizer
+
+
+def spelled(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.pieces[token].decode(errors="replace")
+
+
+def likelihood(tokenizer: Tokenizer, draw: Draw, rivals: int, *, after_sampling: bool) -> dict[str, Any]:
+    measure, own, top = (
+        ("prob", draw.prob, draw.top_probs) if after_sampling else ("logprob", draw.logprob, draw.top_logprobs)
+    )
+
+    def entry(token: int, value: float | None) -> dict[str, Any]:
+        return {"id": token, "token": spelled(tokenizer, token), "bytes": list(tokenizer.pieces[token]), measure: value}
+
+    return entry(draw.token, own) | {f"top_{measure}s": [entry(*rival) for rival in top[:rivals]]}
