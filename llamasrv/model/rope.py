@@ -1,35 +1,77 @@
 """The frequencies of rotary position embeddings."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from llamasrv.config import Config
 from llamasrv.errors import ModelError
 from llamasrv.model.parts import Parts
 from llamasrv_kernels.plan import read_floats
 
+_YARN_TURNS = (32, 1)  # in the original context: pairs that turn more often are kept, and less often, slowed
+
 
 @dataclass(frozen=True)
 class RopeOverrides:
-    """Zero takes the value from the file."""
+    """Zero or None takes the value from the file."""
 
     base: float = 0
     scale: float = 0
+    scaling: str | None = None
+    original_context: int = 0
+    context: int = 0
+    """The window to be served. LongRoPE has other frequencies for one longer than the original context."""
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        flags = config.rope_freq_base, config.rope_freq_scale, config.rope_scaling, config.yarn_orig_ctx
+        return cls(*flags, config.ctx_size // (config.parallel or 1))
 
 
-def rope_frequencies(parts: Parts, head_size: int, overrides: RopeOverrides) -> tuple[float, ...]:
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    magnitude: float
+    context: int
+    """How far the model is meant to see with these."""
+
+
+def read_rope(parts: Parts, head_size: int, overrides: RopeOverrides) -> Rope:
     rotated = parts.count("rope.dimension_count", head_size)
     if rotated % 2 or rotated > head_size:
         raise ModelError(f"{rotated} rotary dimensions do not fit, in pairs, a head of size {head_size}")
-    scaling = parts.text("rope.scaling.type", "linear")
-    if scaling not in ("none", "linear"):
-        raise ModelError(f"rope scaling {scaling!r:.40} is not supported, only linear")
+    scaling = overrides.scaling or parts.text("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise ModelError(f"rope scaling {scaling!r:.40} is not supported, only linear, yarn and longrope")
     factor = parts.number("rope.scaling.factor", 0) or parts.number("rope.scale_linear", 0) or 1
-    scale = overrides.scale or (1 if scaling == "none" else 1 / factor)
+    scale = 1 if overrides.scaling == "none" else overrides.scale or (1 if scaling == "none" else 1 / factor)
     base = overrides.base or parts.number("rope.freq_base", 10000)
-    divisors = parts.optional_tensor("rope_freqs.weight", rotated // 2)
+    magnitude, context = parts.number("rope.scaling.attn_factor", 1), parts.count("context_length")
+    original = overrides.original_context or parts.count("rope.scaling.original_context_length", 0, least=0) or context
     with np.errstate(all="ignore"):
-        frequencies = scale * base ** (-np.arange(0, rotated, 2) / rotated) / (read_floats(divisors) if divisors else 1)
+        frequencies = base ** (-np.arange(0, rotated, 2) / rotated)
+        frequencies /= _divisors(parts, rotated // 2, long=(overrides.context or context) > original)
+        frequencies *= _yarn_scales(rotated // 2, base, original, scale) if scaling == "yarn" else scale
     if not np.isfinite(frequencies).all():
         raise ModelError("the rope base, scale and rope_freqs give frequencies that are not finite")
-    return tuple(frequencies.tolist())
+    if scaling == "yarn" and scale < 1:
+        magnitude *= 1 - 0.1 * float(np.log(scale))
+        if overrides.scale:
+            context = max(context, round(min(original / scale, 2**31 - 1)))
+    return Rope(tuple(frequencies.tolist()), magnitude, context)
+
+
+def _divisors(parts: Parts, pairs: int, *, long: bool) -> NDArray[np.float32]:
+    names = ("rope_freqs", "rope_factors_short", "rope_factors_long")
+    fixed, *by_length = (parts.optional_tensor(f"{name}.weight", pairs) for name in names)
+    divisors = fixed or by_length[long]
+    return read_floats(divisors) if divisors else np.ones(pairs, np.float32)
+
+
+def _yarn_scales(pairs: int, base: float, original_context: int, scale: float) -> NDArray[np.float64]:
+    fast, slow = pairs * np.log(original_context / (2 * np.pi * np.array(_YARN_TURNS))) / np.log(base)
+    first, last = max(np.floor(fast), 0), min(np.ceil(slow), 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / max(last - first, 0.001), 0, 1)
+    return np.asarray(1 + slowed * (scale - 1))

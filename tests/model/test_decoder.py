@@ -47,7 +47,7 @@ def test_tied_embeddings_are_held_once(tmp_path):
     ("changes", "cause"),
     [
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported"),
-        ({"settings": {"expert_count": 8}}, "mixtures of experts"),
+        ({"settings": {"expert_count": 8}}, "llama.expert_used_count is missing"),
         ({"settings": {"block_count": None}}, "llama.block_count is missing"),
         ({"settings": {"block_count": 0}}, "llama.block_count must be a whole number"),
         ({"settings": {"block_count": 2**31 - 1}}, "tensor blk.2.attn_norm.weight is missing"),
@@ -59,7 +59,7 @@ def test_tied_embeddings_are_held_once(tmp_path):
         ({"settings": {"attention.layer_norm_rms_epsilon": float("nan")}}, "epsilon must be a finite number"),
         ({"settings": {"rope.dimension_count": 18}}, "18 rotary dimensions"),
         ({"settings": {"rope.dimension_count": 7}}, "7 rotary dimensions"),
-        ({"settings": {"rope.scaling.type": "yarn"}}, "rope scaling 'yarn' is not supported"),
+        ({"settings": {"rope.scaling.type": "ntk"}}, "rope scaling 'ntk' is not supported"),
         ({"settings": {"rope.freq_base": 0.0}}, "not finite"),
         ({"tensors": {"rope_freqs.weight": np.zeros(8)}}, "not finite"),
         ({"tensors": {"output_norm.weight": None}}, "tensor output_norm.weight is missing"),

@@ -15,8 +15,8 @@ from llamasrv_kernels.reference import ReferenceBackend
 PAGES_PER_SEQUENCE = 8
 
 
-def plan_of(path):
-    return build_decoder(GgufFile(path), RopeOverrides()).plan
+def plan_of(path, *adapters, **rope):
+    return build_decoder(GgufFile(path), RopeOverrides(**rope), [GgufFile(adapter) for adapter in adapters]).plan
 
 
 def _capacity(types):
@@ -40,7 +40,7 @@ def pages_of(sequence):
     return [sequence + 4 * page for page in reversed(range(PAGES_PER_SEQUENCE))]
 
 
-def add_chunk(batch, tokens, start, stop, sequence=0, window=None, keep=4, offset=0):
+def add_chunk(batch, tokens, start, stop, sequence=0, window=None, keep=4, offset=0, scales=()):
     """Add `tokens[start:stop]` with logits. Past the head, positions are `offset` pages further on."""
     table = len(batch.pages)
     batch.pages += pages_of(sequence)
@@ -50,6 +50,7 @@ def add_chunk(batch, tokens, start, stop, sequence=0, window=None, keep=4, offse
         seen = (keep, max(tail_start, keep) + skipped * PAGE_TOKENS) if tail_start > keep or skipped else (0, 0)
         batch.outputs.append(len(batch.rows))
         batch.rows.append(Row(tokens[position], position + skipped * PAGE_TOKENS, *seen, table, table - skipped))
+        batch.adapter_scales += [scales] if scales else []
     return batch
 
 

@@ -1,0 +1,79 @@
+"""A file's tensors, checked as they are taken, and the weights that are views of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from llamasrv.errors import ModelError
+from llamasrv.model.gguf_file import GgufFile, Tensor
+from llamasrv_kernels.formats import SUPPORTED
+from llamasrv_kernels.plan import Weight
+
+
+class Tensors:
+    def __init__(self, file: GgufFile) -> None:
+        self.file = file
+        self.unused = set(file.tensors)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if tensor := self.optional_tensor(name, *shape):
+            return tensor
+        raise ModelError(f"tensor {name} is missing")
+
+    def optional_tensor(self, name: str, *shape: int) -> Tensor | None:
+        if tensor := self.file.tensors.get(name):
+            if tensor.shape != shape:
+                raise ModelError(f"tensor {name} has the shape {tensor.shape}, but the model's settings need {shape}")
+            if tensor.type not in SUPPORTED:
+                supported = ", ".join(kind.name for kind in SUPPORTED)
+                raise ModelError(f"tensor {name} has the unsupported type {tensor.type.name}; supported: {supported}")
+            self.unused.discard(name)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One of the matrices that are stacked in a tensor."""
+
+    whole: Weight
+    first: int
+    count: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.whole.name}[{self.first}:{self.first + self.count}]"
+
+    @property
+    def type(self) -> GGMLQuantizationType:
+        return self.whole.type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.count, self.whole.shape[-1]
+
+    def read(self, first_row: int, rows: int) -> NDArray[np.uint8]:
+        return self.whole.read(self.first + first_row, rows)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A matrix times a factor, in F32 so that nothing more is rounded."""
+
+    stored: Weight
+    factor: float
+    type: GGMLQuantizationType = GGMLQuantizationType.F32
+
+    @property
+    def name(self) -> str:
+        return self.stored.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def read(self, first_row: int, rows: int) -> NDArray[np.uint8]:
+        values: NDArray[np.float32] = dequantize(self.stored.read(first_row, rows), self.stored.type)
+        return (values * np.float32(self.factor)).view(np.uint8)
