@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.grammar.constraint import Constraint
 from llamasrv.sampling.sampler import Draw, Sampler
 from llamasrv.text.stream import TextStream
 from llamasrv.text.tokenizer import Tokenizer
@@ -37,12 +39,14 @@ class Generation:
         sampler: Sampler,
         tokenizer: Tokenizer,
         limits: Limits,
+        constraint: Constraint | None = None,
         *,
         preserved: Container[int] = (),
         scores_prompt: bool = False,
     ) -> None:
         """`preserved` are the control tokens that show in the text."""
         self.sampler, self.limits, self.scores_prompt = sampler, limits, scores_prompt
+        self.constraint = constraint
         self.prompt_draws: list[Draw] = []
         """If it scores its prompt, one for each token after the first."""
         self.predicted = 0
@@ -57,8 +61,16 @@ class Generation:
     def stopping_word(self) -> str:
         return self._text.stopping_word or "" if self.stop_type == "word" else ""
 
+    def is_ready(self, deadline: float = 0) -> bool:
+        """Whether it has the mask for its next token, or gets it by `deadline`. A step must leave it out if not."""
+        if not self.constraint or self.constraint.mask.done():
+            return True
+        with suppress(TimeoutError):
+            self.constraint.mask.exception(deadline - time.monotonic())
+        return self.constraint.mask.done()
+
     def advance(self, logits: NDArray[np.float32]) -> Piece:
-        draw = self.sampler.sample(logits)
+        draw = self.sampler.sample(logits, self.constraint.mask.result() if self.constraint else None)
         if not self.predicted:
             self._deadline = time.monotonic() + self.limits.milliseconds / 1000
         self.predicted += 1
@@ -75,6 +87,8 @@ class Generation:
         if self.limits.indent > 0 and (outdent := self._find_outdent(text)) is not None:
             self.stop_type, text = "limit", text[:outdent]
         self.has_new_line |= "\n" in text
+        if self.constraint and not self.stop_type:
+            self.constraint.accept(draw.token)
         return Piece(draw, text)
 
     def _find_outdent(self, text: str) -> int | None:

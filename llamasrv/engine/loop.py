@@ -3,6 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llamasrv.cache.sequence import Sequence
@@ -53,9 +54,22 @@ class Engine:
         try:
             while True:
                 self.admit()
-                await (self.step(thread) if self.busy else self.queue.arrival())
+                await (self.step(thread) if any(slot.is_ready() for slot in self.busy) else self._news())
         finally:
             thread.shutdown(wait=False)
+
+    async def _news(self) -> None:
+        """Wait until a task comes or is abandoned, or a mask is ready."""
+        loop = asyncio.get_running_loop()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # a mask may outlast the server
+                loop.call_soon_threadsafe(self.queue.announce)
+
+        for slot in self.busy:
+            if slot.generation and slot.generation.constraint:
+                slot.generation.constraint.mask.add_done_callback(wake)
+        await self.queue.news()
 
     async def step(self, thread: Executor) -> None:
         try:
@@ -113,7 +127,7 @@ class Engine:
                 )
                 if reused is not None:
                     slot.start(reused)
-        started = [slot for slot in self.busy if slot.is_started]
+        started = [slot for slot in self.busy if slot.is_started and slot.is_ready()]
         streaming = any(slot.is_generating for slot in started)
         counts = schedule(self._wanted_rows(started), self.capacity.rows, streaming=streaming)
         only_streams = all(slot.is_generating for slot in started)

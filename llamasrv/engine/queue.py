@@ -21,7 +21,7 @@ class TaskQueue:
         self.has_news = False
         """Whether a task has come or been abandoned since the loop last looked."""
         self._ids = itertools.count()
-        self._arrival = asyncio.Event()
+        self._news = asyncio.Event()
 
     def __len__(self) -> int:
         return sum(map(len, self._lanes.values()))
@@ -36,8 +36,7 @@ class TaskQueue:
         for task in tasks:
             task.id, task.queued_at = next(self._ids), time.monotonic()
             self._lane(task)[task] = None
-        self.has_news = True
-        self._arrival.set()
+        self.announce()
 
     def first_for(self, free_slots: Sequence[int]) -> Task | None:
         """The oldest task that one of `free_slots` would suit."""
@@ -52,11 +51,15 @@ class TaskQueue:
         for task in tasks:
             task.abandon()
             self.remove(task)
-        self.has_news = True
+        self.announce()
 
-    async def arrival(self) -> None:
-        self._arrival.clear()
-        await self._arrival.wait()
+    def announce(self) -> None:
+        self.has_news = True
+        self._news.set()
+
+    async def news(self) -> None:
+        self._news.clear()
+        await self._news.wait()
 
     def _lane(self, task: Task) -> OrderedDict[Task, None]:
         return self._lanes[task.slot % self._slots if task.waits_for_slot and task.slot is not None else _ANY_SLOT]

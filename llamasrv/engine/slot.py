@@ -43,6 +43,9 @@ class Slot:
     def is_done(self) -> bool:
         return not self.sequence.owed
 
+    def is_ready(self, deadline: float = 0) -> bool:
+        return not self.generation or self.generation.is_ready(deadline)
+
     @property
     def unscored(self) -> int:
         """How many more rows must give logits to score the prompt."""

@@ -1,5 +1,6 @@
 """The part of a step that runs off the event loop: the back end's batch, then each task's use of its rows."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,8 @@ from llamasrv.engine.slot import Slot
 from llamasrv.errors import ApiError
 from llamasrv.logs import log
 from llamasrv_kernels.backend import Backend, Batch, Result
+
+_PATIENCE, _LEAST_PATIENCE = 0.1, 0.001  # how long a step waits for grammars' masks: a share of its time, and seconds
 
 
 @dataclass
@@ -29,10 +32,11 @@ class Share:
 
     @property
     def goes_on(self) -> bool:
-        """Whether it was in mid-generation, and still is."""
+        """Whether it was in mid-generation, and can go on at once."""
         return (
             self.slot.is_generating
             and not self.error
+            and self.slot.is_ready()
             and bool(self.slot.generation and not self.slot.generation.stop_type)
         )
 
@@ -46,11 +50,11 @@ class Share:
         self.first_result = len(batch.outputs)
         batch.outputs += range(first_row, first_row + self._scored)
         if self.slot.wants_logits(self.count):
-            if job.sampler.needs_only_shortlist:
+            if job.sampler.needs_only_shortlist and not job.constraint:
                 batch.shortlisted.update(range(len(batch.outputs), len(batch.outputs) + 1 + len(self.draft)))
             batch.outputs += range(first_row + self.count - 1, len(batch.rows))
 
-    def take(self, result: Result, streams: int) -> None:
+    def take(self, result: Result, streams: int, deadline: float) -> None:
         job = self.slot.task.job
         if isinstance(job, Embedding):
             job.add(result.states[self.first_result :][: self.count])
@@ -60,7 +64,7 @@ class Share:
             job.sampler.score, logits, self.slot.sequence.tokens[following : following + self._scored]
         )
         if self.slot.wants_logits(self.count):
-            self._generate(job, logits[self._scored :])
+            self._generate(job, logits[self._scored :], deadline)
             account = self.slot.account
             account.settle(len(self.draft), len(self.pieces) - 1, streams)
             room = 0 if job.stop_type else min(self.most_guesses, job.limits.tokens - job.predicted - 1)
@@ -70,22 +74,26 @@ class Share:
     def _scored(self) -> int:
         return min(self.count, self.slot.unscored)
 
-    def _generate(self, job: Generation, rows: NDArray[np.float32]) -> None:
+    def _generate(self, job: Generation, rows: NDArray[np.float32], deadline: float) -> None:
         """Sample just as without a draft. A guess only decides whether the next row's logits are of any use."""
         for logits, guess in zip(rows, [*self.draft, None], strict=False):
             self.pieces.append(job.advance(logits))
-            if job.stop_type or self.pieces[-1].draw.token != guess:
+            if job.stop_type or self.pieces[-1].draw.token != guess or not job.is_ready(deadline):
                 break
 
 
 def run_step(backend: Backend, batch: Batch, shares: list[Share]) -> None:
     """A failure of the back end is raised. One in a task is kept in its share, and harms no other."""
+    began = time.monotonic()
     result = backend.run(batch)
+    deadline = (now := time.monotonic()) + max(_LEAST_PATIENCE, _PATIENCE * (now - began))
     for share in shares:
         try:
-            share.take(result, len(shares))
+            share.take(result, len(shares), deadline)
         except Exception as error:
             share.error = as_api_error(error)
+    for share in shares:
+        share.slot.is_ready(deadline)
 
 
 def as_api_error(error: Exception) -> ApiError:

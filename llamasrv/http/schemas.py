@@ -1,12 +1,13 @@
-"""The fields of completion requests, beyond those of sampling."""
+"""The fields of completion requests, beyond those of sampling and grammars."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from llamasrv.config import SystemPrompt
 from llamasrv.errors import NotSupportedError
 from llamasrv.fields import Boolean, Fields, Integer, Number, Text
+from llamasrv.grammar.settings import GrammarSettings
 from llamasrv.http.prompts import Prompts
 from llamasrv.sampling.settings import SamplingSettings
 
@@ -25,7 +26,7 @@ class AdapterScale(Fields):
     scale: Number = Field(0.0, ge=-_MOST_SCALE, le=_MOST_SCALE)
 
 
-class CompletionSettings(SamplingSettings):
+class CompletionSettings(SamplingSettings, GrammarSettings):
     n_predict: _Bounded = Field(-1, ge=-2, validation_alias=_LENGTH_NAMES)
     n_cmpl: _Bounded = Field(1, ge=1, validation_alias=AliasChoices("n_cmpl", "n"))
     stream: Boolean = False
@@ -49,18 +50,11 @@ class CompletionSettings(SamplingSettings):
     timings_per_token: Boolean = False
     response_fields: list[Text] = Field([], max_length=1024, fail_fast=True)
 
-    _ABSENT_FEATURES: ClassVar = {
-        "grammar": "grammars",
-        "json_schema": "JSON schemas",
-        "image_data": "images",
-    }
-
     @model_validator(mode="before")
     @classmethod
-    def _refuse_absent_features(cls, data: dict[str, Any]) -> dict[str, Any]:
-        for name, feature in cls._ABSENT_FEATURES.items():
-            if data.get(name) or (name == "json_schema" and data.get(name) == {}):  # that schema asks for any JSON
-                raise NotSupportedError(f"{name}: {feature} are not supported")
+    def _refuse_images(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("image_data"):
+            raise NotSupportedError("image_data: images are not supported")
         return data
 
 

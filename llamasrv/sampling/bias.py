@@ -32,5 +32,5 @@ class Bias:
         self.raises_any = bool(self._offsets.max() > 0)
 
     def candidates(self, logits: NDArray[np.float32], among: Mask) -> Candidates:
-        ids = (among & self.allowed).nonzero()[0]
+        ids = among.nonzero()[0]
         return Candidates(ids, logits[ids] + self._offsets[ids])

@@ -37,7 +37,7 @@ def build_chain(
     allowed: Mask,
     chance: Callable[[], float],
 ) -> list[Stage]:
-    """`chance` gives a uniform number for the token being drawn. Samplers that are off are left out."""
+    """`allowed`, and `chance`, a uniform number, are for the token being drawn. Samplers that are off are left out."""
 
     def history(last_n: int) -> History:
         return History(prompt, n_ctx if last_n == -1 else last_n)
@@ -75,8 +75,8 @@ def build_chain(
             case "temperature" if settings.temperature != 1:
                 return lambda candidates: filters.temperature(candidates, settings.temperature)
             case "infill":
-                end_tokens = np.array(sorted(token for token in vocabulary.end_tokens if allowed[token]), np.intp)
-                return lambda candidates: infill(candidates, vocabulary.pieces, end_tokens)
+                end_tokens = np.array(sorted(vocabulary.end_tokens), np.intp)
+                return lambda candidates: infill(candidates, vocabulary.pieces, end_tokens[allowed[end_tokens]])
             case "mirostat":
                 return Mirostat(settings.mirostat, settings.mirostat_tau, settings.mirostat_eta)
             case "greedy":

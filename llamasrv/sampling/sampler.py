@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from llamasrv.errors import InvalidRequestError
 from llamasrv.sampling.bias import Bias
-from llamasrv.sampling.candidates import Candidates, Floats, Tokens
+from llamasrv.sampling.candidates import Candidates, Floats, Mask, Tokens
 from llamasrv.sampling.chain import Stage, TopK, build_chain
 from llamasrv.sampling.dry import Dry, measure_repeats
 from llamasrv.sampling.logits import kernel_row, log_probabilities, mark_best, require_finite
@@ -41,8 +42,10 @@ class Sampler:
         self._n_probs = settings.n_probs
         self._random = _Random(self.seed)
         self._bias = Bias(settings, vocabulary)
+        self._allowed, self._end_tokens = self._bias.allowed.copy(), list(vocabulary.end_tokens)
+        self._is_narrowed = False
         seen = np.asarray(prompt[-max(n_ctx, settings.repeat_last_n) :], np.int32)
-        self._chain = build_chain(settings, vocabulary, seen, n_ctx, self._bias.allowed, self._random.for_xtc)
+        self._chain = build_chain(settings, vocabulary, seen, n_ctx, self._allowed, self._random.for_xtc)
         self._penalties = [stage for stage in self._chain if isinstance(stage, Penalties | Dry)]
         self._shortlist_size = _shortlist_size(self._chain)
         self.needs_only_shortlist = not self._n_probs and self._deepest_rank() <= SHORTLIST
@@ -50,11 +53,13 @@ class Sampler:
         self._usual = as_usual(settings)
         self._best = np.empty(self._usual.top_k if self._usual else 0, np.int64)
 
-    def sample(self, logits: NDArray[np.float32]) -> Draw:
+    def sample(self, logits: NDArray[np.float32], among: Mask | None = None) -> Draw:
         """Draw the next token and record it. Raises ApiError, and records nothing, if a logit is not finite."""
+        if among is not None or self._is_narrowed:
+            self._narrow(among)
         if self._usual:
-            row = kernel_row(logits, len(self._bias.allowed))
-            token = draw_usual(row, self._bias.allowed, self._best, self._random.for_token(), *self._usual)
+            row = kernel_row(logits, len(self._allowed))
+            token = draw_usual(row, self._allowed, self._best, self._random.for_token(), *self._usual)
             require_finite(token != NOT_FINITE)
             self._random.index += 1
             return Draw(token)
@@ -76,6 +81,15 @@ class Sampler:
         """The likelihood of a token that was given, not drawn."""
         return Draw(token, *log_probabilities(logits, token, self._n_probs))
 
+    def _narrow(self, among: Mask | None) -> None:
+        """Where a grammar allows only banned tokens, it may still end."""
+        self._is_narrowed = among is not None
+        np.logical_and(self._bias.allowed, True if among is None else among, out=self._allowed)
+        if among is not None and not self._allowed.any():
+            self._allowed[self._end_tokens] = among[self._end_tokens]
+            if not self._allowed.any():
+                raise InvalidRequestError("logit_bias: it bans every token that the grammar allows")
+
     def _deepest_rank(self) -> float:
         """A leading top-k reaches one rank further for each token that is lowered, and anywhere if one is raised."""
         if not self._shortlist_size or self._bias.raises_any:
@@ -88,11 +102,11 @@ class Sampler:
 
     def _shortlist(self, logits: NDArray[np.float32]) -> Candidates:
         """Only a token whose score will change, or one of the k best of the rest, can survive a leading top-k."""
-        marked = self._bias.affected.copy()
+        marked = self._bias.affected | ~self._allowed
         for penalty in self._penalties:
             marked |= penalty.affected
         mark_best(logits, self._shortlist_size, marked)
-        return self._bias.candidates(logits, marked if self._shortlist_size else self._bias.allowed)
+        return self._bias.candidates(logits, marked & self._allowed if self._shortlist_size else self._allowed)
 
     def _record(self, token: int, probability: float) -> None:
         self._random.index += 1

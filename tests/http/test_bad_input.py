@@ -62,8 +62,6 @@ def test_no_value_of_any_field_is_a_500(server, field):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"grammar": 'root ::= "a"'},
-        {"json_schema": {}},
         {"image_data": [{"id": 1}]},
         {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}},
     ],

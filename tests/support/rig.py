@@ -33,7 +33,7 @@ class Greedy:
     def __init__(self, fails_at):
         self.logits, self._fails_at = [], fails_at
 
-    def sample(self, logits):
+    def sample(self, logits, among):
         if len(self.logits) == self._fails_at:
             raise ApiError("this task fails")
         self.logits.append(logits.copy())
@@ -53,9 +53,11 @@ class Letters:
 class Client:
     """A task and what it has been told."""
 
-    def __init__(self, prompt, predict=1, *, pooling=None, fails_at=None, scores_prompt=False, **fields):
+    def __init__(
+        self, prompt, predict=1, *, pooling=None, fails_at=None, scores_prompt=False, constraint=None, **fields
+    ):
         self.prompt, self.sampler = list(prompt), Greedy(fails_at)
-        generation = Generation(self.sampler, Letters(), Limits(predict), scores_prompt=scores_prompt)
+        generation = Generation(self.sampler, Letters(), Limits(predict), constraint, scores_prompt=scores_prompt)
         job = Embedding(pooling) if pooling else generation
         self.events = asyncio.Queue()
         self.task = Task(np.array(prompt, np.int32), job, events=self.events, **fields)

@@ -1,0 +1,113 @@
+"""Which tokens a grammar allows next. llguidance works that out in another thread, without the GIL."""
+
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
+
+from llamasrv.errors import InvalidRequestError
+from llamasrv.grammar.effort import Effort
+from llamasrv.grammar.triggers import Trigger, Wait
+from llamasrv.grammar.vocabulary import Vocabulary
+
+Mask = NDArray[np.bool_]
+
+# Otherwise, where the text is certain, only the tokenizer's own spelling of it would be allowed.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(  # each comes to a second or two
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=10_000_000,
+    step_max_items=20_000_000,
+    verbose_errors=False,
+)
+_LONGEST_FAULT = 300
+_DEAD_END = "it allows none of the model's tokens"
+_THREADS = ThreadPoolExecutor(1024, "mask")  # they start when needed, so a quick mask never waits behind a slow one
+
+
+class Grammar:
+    """Compiled once for all the tasks of a request. `field` names it in errors."""
+
+    def __init__(
+        self, field: str, lark: str, vocabulary: Vocabulary, preserved: Collection[int], triggers: list[Trigger]
+    ) -> None:
+        """A control token can stand for its text only if it is `preserved`: the answer would lack that text."""
+        self.vocabulary, self._field = vocabulary, field
+        self._preserved = vocabulary.controls.intersection(preserved)
+        self._start = LLMatcher(vocabulary.trie, _OPTIONS + lark, log_level=0, limits=_LIMITS)
+        self.first_mask: Mask | None = self.mask(self._start)
+        self.wait = Wait(tuple(triggers)) if triggers else None
+        if not all(self._starts_with(each) for each in triggers if each.is_matched):
+            raise InvalidRequestError(f"grammar_triggers: the {field} cannot start with one of them")
+        if self.wait:
+            self.first_mask = self.mask_while(self.wait, self._start)
+
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def mask(self, matcher: LLMatcher) -> Mask:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            fault = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_LONGEST_FAULT]
+            raise InvalidRequestError(f"{self._field}: {_DEAD_END if fault.startswith('NoExtension') else fault}")
+        mask = np.unpackbits(bits, count=self.vocabulary.size, bitorder="little").view(np.bool_)
+        for token in self._preserved:
+            mask[token] = self._allows(matcher, [token])
+        mask[self.vocabulary.end_tokens] |= matcher.is_accepting()
+        if not mask.any():
+            raise InvalidRequestError(f"{self._field}: {_DEAD_END}")
+        return mask
+
+    def mask_while(self, wait: Wait, matcher: LLMatcher) -> Mask | None:
+        """All is allowed but a token that would both end the wait and break the grammar."""
+        mask, effort = np.ones(self.vocabulary.size, np.bool_), Effort()
+        for token in wait.enders(self.vocabulary):
+            effort.spend(20)
+            if isinstance(start := wait.after(token, self.vocabulary), list):
+                mask[token] = self._allows(matcher, start)
+        mask[self.vocabulary.end_tokens] = True
+        return None if mask.all() else mask
+
+    def as_matched(self, matcher: LLMatcher, tokens: list[int]) -> list[int]:
+        """A control token for which the grammar does not ask is matched by its text."""
+        if tokens and tokens[0] in self.vocabulary.controls and not matcher.validate_tokens(tokens):
+            return self.vocabulary.spelling(self.vocabulary.tokenizer.pieces[tokens[0]])
+        return tokens
+
+    def _starts_with(self, trigger: Trigger) -> bool:
+        spelling, encode = self.vocabulary.spelling, self.vocabulary.tokenizer.encode
+        forms = [[[token]] for token in trigger.tokens] + [[spelling(w), encode(w.decode())] for w in trigger.words]
+        return all(any(self._allows(self._start, tokens) for tokens in either) for either in forms)
+
+    def _allows(self, matcher: LLMatcher, tokens: list[int]) -> bool:
+        tokens = self.as_matched(matcher, tokens)
+        return matcher.validate_tokens(tokens) == len(tokens)
+
+
+class Constraint:
+    """One task's way through a grammar."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar, self._wait = grammar, grammar.wait
+        self._matcher: LLMatcher | None = None
+        self.mask: Future[Mask | None] = Future()
+        """For the next token. None allows any."""
+        self.mask.set_result(grammar.first_mask)
+
+    def accept(self, token: int) -> None:
+        """Start on the mask that follows `token`, which the last one allowed."""
+        self.mask = _THREADS.submit(self._mask_after, token)
+
+    def _mask_after(self, token: int) -> Mask | None:
+        grammar = self._grammar
+        matcher = self._matcher = self._matcher or grammar.matcher()
+        outcome = self._wait.after(token, grammar.vocabulary) if self._wait else [token]
+        if isinstance(outcome, Wait):
+            self._wait = outcome
+            return grammar.first_mask if outcome == grammar.wait else grammar.mask_while(outcome, matcher)
+        self._wait = None
+        matcher.consume_tokens(grammar.as_matched(matcher, outcome))
+        return grammar.mask(matcher)

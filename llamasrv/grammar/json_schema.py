@@ -1,0 +1,176 @@
+"""Rewrites a JSON schema so that llguidance, which follows the standard, gives it llama.cpp's meaning."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from llguidance import LLMatcher
+
+from llamasrv.errors import InvalidRequestError
+from llamasrv.grammar.effort import Effort, OverspentError
+
+Schema = dict[str, Any]
+_MOST_EFFORT = 1_000_000
+_LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"}
+_LARGEST_INTEGER = 10**15 - 1  # so that digits cannot go on for ever
+_FORMATS = {
+    name: name for name in ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri")
+}
+_FORMATS |= {f"uuid{version}": "uuid" for version in ("", 1, 2, 3, 4, 5)}
+_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
+_IMPLIED_TYPES = {
+    **dict.fromkeys(("properties", "additionalProperties", "patternProperties"), "object"),
+    **dict.fromkeys(("items", "prefixItems"), "array"),
+    **dict.fromkeys(("pattern", "format"), "string"),
+}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_KINDS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("properties", "patternProperties"), (dict,)),
+    **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems", "enum"), (list,)),
+    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "multipleOf"), (int, float)),
+    **dict.fromkeys(_BOUNDS, (int, float, bool)),
+    **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
+    **{"type": (str, list), "items": (dict, list, bool), "additionalProperties": (dict, bool)},
+    **{"required": (list, bool), "const": (object,)},
+}
+"""The keywords that count, and what each may be. Others are skipped."""
+
+
+def schema_to_lark(schema: Schema) -> str:
+    try:
+        rewriter = _Rewriter(schema or {"type": "object"})
+        return f"start: %json {json.dumps(rewriter.rewritten() | {'x-guidance': _LAYOUT}, allow_nan=False)}"
+    except (RecursionError, OverspentError):
+        raise InvalidRequestError("json_schema: it is too large or too deep, or it combines with itself") from None
+    except ValueError:
+        raise InvalidRequestError("json_schema: a number is not finite") from None
+
+
+def _fail(path: str, fault: str) -> NoReturn:
+    raise InvalidRequestError(f"json_schema: {path[-200:].encode(errors='replace').decode()}: {fault}")
+
+
+class _Rewriter:
+    def __init__(self, root: Schema) -> None:
+        self._root, self._effort = root, Effort(_MOST_EFFORT)
+        self._numbers: dict[str, int] = {}
+        self._unwritten: list[tuple[str, object]] = []
+
+    def rewritten(self) -> Schema:
+        result, definitions = self._rewrite([("#", self._root)]), {}
+        while self._unwritten:
+            reference, target = self._unwritten.pop()
+            definitions[self._numbers[reference]] = self._rewrite([(reference, target)])
+        return {"allOf": [result], "$defs": definitions}
+
+    def _rewrite(self, given: list[tuple[str, object]]) -> Schema | bool:
+        """A schema for the values that meet all of those `given`, each of which comes with its path."""
+        if any(schema is False for _, schema in given):
+            return False
+        parts = [(path, kept) for path, schema in given if (kept := self._keywords(path, schema))]
+        if len(parts) == 1 and list(parts[0][1]) == ["$ref"]:
+            return self._reference(parts[0][0], parts[0][1]["$ref"])
+        # An object is closed to all but its listed properties, so whatever lists some must first be brought together.
+        for index, (path, part) in enumerate(parts):
+            for keyword in (keyword for keyword in ("allOf", "$ref", "anyOf", "oneOf") if keyword in part):
+                value = part.pop(keyword)
+                if keyword == "$ref":
+                    inner = [(value, self._target(path, value))]
+                else:
+                    inner = [(f"{path}/{keyword}/{place}", each) for place, each in enumerate(value)]
+                before, after = parts[: index + 1], parts[index + 1 :]
+                if keyword in ("allOf", "$ref"):
+                    return self._rewrite([*before, *inner, *after])
+                return {"anyOf": [self._rewrite([*before, option, *after]) for option in inner]}
+        return {"allOf": [*self._joined(parts)]} if parts else True
+
+    def _keywords(self, path: str, schema: object) -> Schema:
+        if not isinstance(schema, dict):
+            return {} if schema is True else _fail(path, "a schema must be an object or a boolean")
+        self._effort.spend(10 + len(schema))
+        kept = {name: value for name, value in schema.items() if name in _KINDS}
+        kept = {name: value for name, value in kept.items() if value is not None or name == "const"}
+        for name, value in kept.items():
+            if not isinstance(value, _KINDS[name]):
+                _fail(f"{path}/{name}", "the value has the wrong type")
+            self._effort.spend(len(value) if isinstance(value, list | dict | str) else 0)
+        return kept
+
+    def _reference(self, path: str, reference: str) -> Schema:
+        if reference not in self._numbers:
+            self._numbers[reference] = len(self._numbers)
+            self._unwritten.append((reference, self._target(path, reference)))
+        return {"$ref": f"#/$defs/{self._numbers[reference]}"}
+
+    def _target(self, path: str, reference: str) -> object:
+        document, *keys = unquote(reference).split("/")
+        if document != "#":
+            _fail(f"{path}/$ref", "only references within the schema, such as #/$defs/name, are followed")
+        target: Any = self._root
+        try:
+            for key in keys:
+                target = target[int(key) if isinstance(target, list) else key.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            _fail(f"{path}/$ref", "it refers to nothing")
+        return target
+
+    def _joined(self, parts: list[tuple[str, Schema]]) -> Iterator[Schema]:
+        properties: dict[str, list[tuple[str, object]]] = {}
+        required: list[str] = []
+        for path, part in parts:
+            for name, schema in part.get("properties", {}).items():
+                properties.setdefault(name, []).append((f"{path}/properties/{name}", schema))
+            if isinstance(names := part.get("required"), list):
+                required += [name for name in names if isinstance(name, str)]
+        rewritten = [self._plain(path, part) for path, part in parts]
+        if not any(keyword in part for _, part in parts for keyword in ("type", "enum", "const")):
+            implied = (kind for _, part in parts for keyword, kind in _IMPLIED_TYPES.items() if keyword in part)
+            if kind := next(implied, None):
+                yield {"type": kind}
+        if required or any("properties" in part for _, part in parts):
+            wanted = dict.fromkeys(required)
+            order = sorted(dict.fromkeys([*properties, *wanted]), key=lambda name: name not in wanted)
+            listed = {name: self._rewrite(properties.get(name, [])) for name in order}
+            is_open = not any("properties" in part for _, part in parts) or any(
+                "additionalProperties" in part or "patternProperties" in part for part in rewritten
+            )
+            yield {"properties": listed, "required": list(wanted), "additionalProperties": is_open}
+        yield from rewritten
+
+    def _plain(self, path: str, part: Schema) -> Schema:
+        """All that `part` says, but for the schemas of its properties and which of them are required."""
+        plain = {name: value for name, value in part.items() if name not in ("properties", "required", "format")}
+
+        def inner(*keys: str | int) -> Schema | bool:
+            schema = part[str(keys[0])] if len(keys) == 1 else part[str(keys[0])][keys[1]]
+            return self._rewrite([("/".join([path, *map(str, keys)]), schema)])
+
+        types = part.get("type", [])
+        types = types if isinstance(types, list) else [types]
+        if any(name not in _TYPES for name in types):
+            _fail(f"{path}/type", f"a type must be one of {', '.join(_TYPES)}")
+        if "additionalProperties" in part:
+            plain["properties"] = dict.fromkeys(part.get("properties", ()), True)
+            plain["additionalProperties"] = inner("additionalProperties")
+        if "patternProperties" in part:
+            plain["patternProperties"] = {each: inner("patternProperties", each) for each in part["patternProperties"]}
+        if "items" in part and not isinstance(part["items"], list):
+            plain["items"] = inner("items")
+        if keyword := next((name for name in ("items", "prefixItems") if isinstance(part.get(name), list)), None):
+            plain["prefixItems"] = [inner(keyword, place) for place in range(len(part[keyword]))]
+            if keyword == "items" or "items" not in part:  # a tuple has just its items
+                plain = {"minItems": len(part[keyword])} | plain | {"items": False}
+        if part.get("format") in _FORMATS:
+            plain["format"] = _FORMATS[part["format"]]
+        if "pattern" in part:
+            _check_pattern(f"{path}/pattern", part["pattern"])
+        if "integer" in types and "number" not in types and not part.keys() & {*_BOUNDS, "enum", "const", "multipleOf"}:
+            plain |= {"minimum": -_LARGEST_INTEGER, "maximum": _LARGEST_INTEGER}
+        return plain
+
+
+def _check_pattern(path: str, pattern: str) -> None:
+    """llguidance would refuse a bad one too, but not say where it is."""
+    if fault := LLMatcher.validate_grammar(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"):
+        _fail(path, fault)

@@ -1,0 +1,55 @@
+import json
+import random
+
+import jsonschema
+import pytest
+
+from llamasrv.errors import InvalidRequestError
+from llamasrv.grammar.constraint import Constraint
+from tests.support.grammars import END, SCHEMAS, accepts, compiled
+
+
+@pytest.mark.parametrize("case", SCHEMAS, ids=lambda case: json.dumps(case.schema)[:60])
+def test_what_a_schema_allows(case):
+    grammar = compiled(json_schema=case.schema)
+    assert [text for text in case.allowed + case.forbidden if accepts(grammar, text)] == case.allowed
+
+
+@pytest.mark.parametrize("case", [case for case in SCHEMAS if case.is_standard], ids=lambda case: str(case.schema)[:60])
+def test_any_way_through_the_masks_gives_a_valid_value(case):
+    grammar, rng, ended = compiled(json_schema=case.schema), random.Random(0), 0
+    for _ in range(8):
+        constraint, text = Constraint(grammar), b""
+        while len(text) < 300 and not (mask := constraint.mask.result())[END]:
+            allowed = mask[:END].nonzero()[0].tolist()
+            [token] = rng.choices(allowed, [30 if byte in b'"]},-1' else 1 for byte in allowed])
+            constraint.accept(token)
+            text += bytes([token])
+        if mask[END]:
+            ended += 1
+            jsonschema.validate(json.loads(text), case.schema)
+    assert ended
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "text"}}}, "#/properties/a/type: a type must be"),
+        ({"anyOf": [{}, {"pattern": "^([A-Z]{2}$"}]}, "(?s)#/anyOf/1/pattern: .*unclosed group"),
+        ({"pattern": "^(?=a)a$"}, "(?s)#/pattern: .*look-around"),
+        ({"items": {"$ref": "#/$defs/none"}}, r"#/items/\$ref: it refers to nothing"),
+        ({"$ref": "other.json#/a"}, "only references within"),
+        ({"properties": {"a": 3}}, "#/properties/a: a schema must be"),
+        ({"properties": []}, "#/properties: the value has the wrong type"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"minimum": float("nan")}, "not finite"),
+        ({"enum": []}, "Unsatisfiable"),
+        ({"$ref": "#"}, "json_schema"),
+        ({"allOf": [{"$ref": "#"}, {"type": "object"}]}, "combines with itself"),
+        ({"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 1}]}] * 40}, "too large"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_schema_is_refused_with_its_place(schema, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        compiled(json_schema=schema)
