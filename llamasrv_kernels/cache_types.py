@@ -17,7 +17,7 @@ class CacheTypes(NamedTuple):
 def encode(heads: NDArray[np.floating], kind: CacheType) -> dict[str, NDArray[Any]]:
     """[..., size] to `cells` as [..., block, 32] and, for q8_0, `steps` as [..., block]."""
     padded = np.pad(heads, [(0, 0)] * (heads.ndim - 1) + [(0, -heads.shape[-1] % BLOCK)])
-    blocks = padded.reshape(*heads.shape[:-1], -1, BLOCK)
+    blocks = padded.reshape(*heads.shape[:-1], padded.shape[-1] // BLOCK, BLOCK)
     if kind == "f16":
         return {"cells": blocks.astype(np.float16)}
     peaks = np.abs(blocks).max(axis=-1)
@@ -29,4 +29,4 @@ def decode(stored: dict[str, NDArray[Any]], size: int) -> NDArray[np.float64]:
     blocks: NDArray[np.float64] = stored["cells"].astype(np.float64)
     if "steps" in stored:
         blocks *= stored["steps"][..., None]
-    return blocks.reshape(*blocks.shape[:-2], -1)[..., :size]
+    return blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * BLOCK)[..., :size]

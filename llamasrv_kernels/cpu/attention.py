@@ -29,10 +29,11 @@ from llamasrv_kernels.cpu.paged import (
     slab_at,
 )
 from llamasrv_kernels.cpu.rope import rotate
-from llamasrv_kernels.cpu.softmax import soften
+from llamasrv_kernels.cpu.softmax import apply_cap, soften
 from llamasrv_kernels.cpu.stage import Arguments, Stage
 from llamasrv_kernels.cpu.tile import zeros
 from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, traced
+from llamasrv_kernels.plan import Attention
 
 _MOST_HEADS = 4
 _LINE_BYTES = 64
@@ -99,11 +100,12 @@ def _add_value(
 
 
 @register_jitable
-def _span(row: Any, is_head: int) -> tuple[int, int, int]:
+def _span(row: Any, is_head: int, window: int) -> tuple[int, int, int]:
     """The page table, first position and end of what a row sees of its head or its tail."""
-    if is_head:
-        return row[HEAD_TABLE], 0, row[HEAD]
-    return row[TAIL_TABLE], row[TAIL_START], row[POSITION] + 1
+    if not is_head:
+        return row[TAIL_TABLE], max(row[TAIL_START], row[POSITION] + 1 - window), row[POSITION] + 1
+    begin = max(0, row[HEAD] + row[POSITION] - row[TAIL_START] + 1 - window)
+    return (row[HEAD_TABLE], begin, row[HEAD]) if begin < row[HEAD] else (row[HEAD_TABLE], 0, 0)
 
 
 @register_jitable
@@ -167,41 +169,48 @@ def _kernel(heads: int, quantized_keys: int, quantized_values: int) -> Callable[
             tile, index, key_head = item % a.tiles, item // a.tiles % rows, item // (a.tiles * rows)
             row, used = row_at(a, index), min(heads, a.group - tile * heads)
             start = index * a.stride + 4 * (key_head * a.group + tile * heads) * size
-            # Scores take whole pages: the head's, then the tail's.
-            head_count = (row[HEAD] + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
-            shift = head_count - row[TAIL_START] // PAGE_TOKENS * PAGE_TOKENS
-            count = shift + (row[POSITION] // PAGE_TOKENS + 1) * PAGE_TOKENS
+            # Scores take whole pages: the head's, then the tail's. A position's place is so many further on.
+            _, head_begin, head_end = _span(row, 1, a.window)
+            _, tail_begin, tail_end = _span(row, 0, a.window)
+            head_shift = head_begin % PAGE_TOKENS - head_begin
+            shift = head_shift + head_end + -head_end % PAGE_TOKENS + tail_begin % PAGE_TOKENS - tail_begin
+            count = shift + tail_end + -tail_end % PAGE_TOKENS
 
-            for is_head in range(2 if row[HEAD] else 1):
+            for is_head in range(2 if head_end else 1):
                 for head in range(heads):
                     query = a.queries + start + 4 * min(head, used - 1) * size
                     rotate(a, index, is_head, query, queries + head * stride)
-                table, begin, end = _span(row, is_head)
-                score(table, begin, end, key_head, scores if is_head else scores + 4 * shift)
+                table, begin, end = _span(row, is_head, a.window)
+                score(table, begin, end, key_head, scores + 4 * (head_shift if is_head else shift))
             for head in range(heads):
-                _fill(scores + head * score_stride, row[HEAD], shift + row[TAIL_START], -math.inf)
-                _fill(scores + head * score_stride, shift + row[POSITION] + 1, count, -math.inf)
-                soften(scores + head * score_stride, count, a.scale, inverse_sums + 4 * head)
+                own = scores + head * score_stride
+                if a.cap:
+                    apply_cap(own, count, a.cap / a.scale)
+                _fill(own, 0, head_shift + head_begin, -math.inf)
+                _fill(own, head_shift + head_end, shift + tail_begin, -math.inf)
+                _fill(own, shift + tail_end, count, -math.inf)
+                soften(own, count, a.scale, inverse_sums + 4 * head)
             _fill(mixed, 0, heads * BLOCK * blocks, 0.0)
-            for is_head in range(2 if row[HEAD] else 1):
-                table, begin, end = _span(row, is_head)
-                mix(table, begin, end, key_head, scores if is_head else scores + 4 * shift)
+            for is_head in range(2 if head_end else 1):
+                table, begin, end = _span(row, is_head, a.window)
+                mix(table, begin, end, key_head, scores + 4 * (head_shift if is_head else shift))
             for head in range(used):
                 _store_scaled(a.out + start + 4 * head * size, mixed + head * stride, size, inverse_sums + 4 * head)
 
     return attend
 
 
-def attention_stage(paged: PagedCache, layer: int, queries: NDArray[np.float32], out: NDArray[np.float32]) -> Stage:
+def attention_stage(paged: PagedCache, op: Attention, queries: NDArray[np.float32], out: NDArray[np.float32]) -> Stage:
     group = paged.heads.queries // paged.heads.keys
     tiles = math.ceil(group / _MOST_HEADS)
     heads = math.ceil(group / tiles)
-    score_stride = 4 * (round_up(paged.window, PAGE_TOKENS) + 3 * PAGE_TOKENS)  # the spans' ends cut three pages
-    shape = {"group": group, "tiles": tiles, "score_stride": score_stride, "scale": paged.heads.size**-0.5}
+    score_stride = 4 * (round_up(paged.window, PAGE_TOKENS) + 4 * PAGE_TOKENS)  # the spans' ends cut four pages
+    shape = {"group": group, "tiles": tiles, "score_stride": score_stride, "window": op.window or 1 << 62}
+    scoring = {"scale": paged.heads.size**-0.5 if op.scale is None else float(op.scale), "cap": float(op.cap)}
     return Stage(
         _kernel(heads, *paged.quantized),
-        paged.arguments(layer) | shape | {"queries": queries, "out": out, "stride": out.strides[0]},
-        reads=(queries, paged.pool, paged.turns),
+        paged.arguments(op.layer) | shape | scoring | {"queries": queries, "out": out, "stride": out.strides[0]},
+        reads=(queries, paged.pool, *paged.turns.values()),
         writes=(out,),
         parts=paged.heads.keys * tiles,
         scratch_bytes=heads * (8 * BLOCK * paged.blocks + score_stride) + VECTOR_BYTES,

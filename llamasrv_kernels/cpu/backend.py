@@ -8,15 +8,25 @@ from numpy.typing import NDArray
 from llamasrv_kernels.backend import Batch, Capacity, PageImage, Result, Row
 from llamasrv_kernels.cpu.attention import attention_stage
 from llamasrv_kernels.cpu.embed import embed_stage
+from llamasrv_kernels.cpu.experts import Mixer
 from llamasrv_kernels.cpu.float_product import float_product_stage
-from llamasrv_kernels.cpu.layout import TILE_TOKENS, Rounding
+from llamasrv_kernels.cpu.layout import Rounding
 from llamasrv_kernels.cpu.matrix import FloatMatrix, load_matrices
-from llamasrv_kernels.cpu.memory import allocate, round_up
+from llamasrv_kernels.cpu.memory import round_up
 from llamasrv_kernels.cpu.paged import TOKEN, PagedCache
 from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
 from llamasrv_kernels.cpu.rope import turns_stage
 from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
-from llamasrv_kernels.cpu.rowwise import Buffer, activation_stage, gather_stage, norm_stage
+from llamasrv_kernels.cpu.rowwise import (
+    Buffer,
+    activation_stage,
+    allocate_buffer,
+    cap_stage,
+    gather_stage,
+    norm_stage,
+    padded,
+    scale_stage,
+)
 from llamasrv_kernels.cpu.stage import Stage
 from llamasrv_kernels.cpu.store import store_stage
 from llamasrv_kernels.cpu.tracing import LANES
@@ -24,6 +34,7 @@ from llamasrv_kernels.cpu.workers import Workers
 from llamasrv_kernels.plan import (
     Attention,
     Embed,
+    Experts,
     GatedActivation,
     KeepOutputs,
     Logits,
@@ -32,25 +43,21 @@ from llamasrv_kernels.plan import (
     Operation,
     Plan,
     RopeStore,
+    ScaleByAdapter,
     Weight,
-    read_floats,
 )
-
-
-def _buffer(rows: int, width: int) -> Buffer:
-    """Kernels work in whole tiles and vectors."""
-    return allocate((round_up(rows, TILE_TOKENS), round_up(width, LANES)), np.float32)
 
 
 class _Buffers(dict[str, Buffer]):
     """The plan's buffers for some number of rows, made as they are first named."""
 
-    def __init__(self, widths: dict[str, int], rows: int) -> None:
-        self._widths, self.rows = widths, rows
+    def __init__(self, plan: Plan, rows: int) -> None:
+        self._widths, self.rows = plan.widths, rows
+        self.adapter_scales = np.zeros((rows, plan.adapters), np.float32)
         self.records: dict[tuple[str, Rounding], NDArray[np.uint8]] = {}
 
     def __missing__(self, name: str) -> Buffer:
-        self[name] = _buffer(self.rows, self._widths[name])
+        self[name] = allocate_buffer(self.rows, self._widths[name])
         return self[name]
 
 
@@ -63,9 +70,13 @@ class CpuBackend:
         self._cache = PagedCache(plan, capacity)
         self._capacity = capacity
         self._kept_rows = np.zeros(capacity.rows, np.int64)
-        self._no_bias = np.zeros(max(matrix.bands for matrix in self._matrices.values()) * LANES, np.float32)
-        self._buffers = _Buffers(plan.widths, capacity.rows)
-        self._sections = [[turns_stage(self._cache)]]  # on all rows, on those kept, and on those that want logits
+        widest = max(*plan.widths.values(), *(weight.shape[0] for weight in plan.matrices))
+        self._no_bias = np.zeros(round_up(widest, LANES), np.float32)
+        self._buffers = self._all_rows = _Buffers(plan, capacity.rows)
+        self._mixers: dict[tuple[int, ...], Mixer] = {}
+        self._logits: Buffer | None = None
+        # On all rows, on those kept, and on those that want logits.
+        self._sections = [[turns_stage(self._cache, heads) for heads in self._cache.turns]]
         for op in plan.operations:
             self._lower(op)
         self._workers = Workers(self._sections, threads)
@@ -75,7 +86,13 @@ class CpuBackend:
         rows, outputs, kept = len(batch.rows), len(batch.outputs), len(batch.outputs) + len(batch.states)
         self._cache.begin(batch)
         self._kept_rows[:kept] = batch.outputs + batch.states
+        if self._plan.adapters:
+            self._all_rows.adapter_scales[:rows] = batch.adapter_scales or 0
+            if self._buffers is not self._all_rows:
+                self._buffers.adapter_scales[:kept] = self._all_rows.adapter_scales[self._kept_rows[:kept]]
         self._workers.run(rows, kept, outputs)
+        if self._logits is None:
+            return Result(np.empty((0, 0), np.float32), self._states[:rows])
         return Result(self._logits[:outputs], self._states[outputs:kept])
 
     def read_page(self, page: int) -> PageImage:
@@ -90,35 +107,44 @@ class CpuBackend:
     def _lower(self, op: Operation) -> None:
         buffers, add = self._buffers, self._sections[-1].append
         match op:
-            case Embed(scale=1) if not self._plan.layer_heads and self._plan.heads.magnitude == 1:
+            case Embed():
                 add(embed_stage(self._matrices[op.table.name], self._cache.rows[:, TOKEN], buffers[op.out]))
-            case Norm(bias=None, centered=False, accumulate=False) if op.source != op.out:
-                width = self._plan.widths[op.source]
-                add(norm_stage(buffers[op.source], width, _padded(op.weight), op.epsilon, buffers[op.out]))
+                if op.scale != 1:
+                    add(scale_stage(buffers[op.out], np.full(buffers.rows, op.scale, np.float32)))
+                self._states = buffers[op.out][:, : op.table.shape[1]]
+            case Norm():
+                add(norm_stage(op, buffers[op.source], self._plan.widths[op.source], buffers[op.out], self._no_bias))
             case Matmul():
                 add(self._product(op.source, op.weight, buffers[op.out], op.bias, op.accumulate))
             case RopeStore():
                 add(store_stage(self._cache, op.layer, buffers[op.keys], buffers[op.values]))
-            case Attention(window=0, scale=None, cap=0):
-                add(attention_stage(self._cache, op.layer, buffers[op.queries], buffers[op.out]))
-            case GatedActivation(function="silu") if op.up:
-                add(activation_stage(buffers[op.gate], buffers[op.up], buffers[op.out]))
+            case Attention():
+                add(attention_stage(self._cache, op, buffers[op.queries], buffers[op.out]))
+            case GatedActivation():
+                add(activation_stage(op.function, buffers[op.gate], buffers[op.up] if op.up else None, buffers[op.out]))
+            case Experts():
+                if (shape := (len(op.gates), op.used, *op.gates[0].shape)) not in self._mixers:
+                    self._mixers[shape] = Mixer(op, buffers.rows, self._matrices, self._no_bias)
+                mixer = self._mixers[shape]
+                self._sections[-1] += mixer.stages(op, buffers[op.source], buffers[op.scores], buffers[op.out])
+            case ScaleByAdapter():
+                add(scale_stage(buffers[op.buffer], buffers.adapter_scales[:, op.adapter]))
             case KeepOutputs():
-                self._buffers = kept = _Buffers(self._plan.widths, buffers.rows)
+                self._buffers = kept = _Buffers(self._plan, buffers.rows)
                 self._sections.append([gather_stage(buffers[name], self._kept_rows, kept[name]) for name in op.buffers])
-            case Logits(cap=0):
+            case Logits():
                 vocabulary, width = op.weight.shape
-                logits = _buffer(self._capacity.outputs, vocabulary)
+                logits = allocate_buffer(self._capacity.outputs, vocabulary)
                 self._sections.append([self._product(op.source, op.weight, logits)])
+                if op.cap:
+                    self._sections[-1].append(cap_stage(logits, op.cap))
                 self._logits, self._states = logits[:, :vocabulary], buffers[op.source][:, :width]
-            case _:
-                raise NotImplementedError(f"the CPU back end cannot run {op}")
 
     def _product(
         self, name: str, weight: Weight, out: Buffer, bias: Weight | None = None, accumulate: bool = False
     ) -> Stage:
         matrix, source = self._matrices[weight.name], self._buffers[name]
-        output = (out, _padded(bias) if bias else self._no_bias, accumulate)
+        output = (out, padded(bias) if bias else self._no_bias, accumulate)
         if isinstance(matrix, FloatMatrix):
             return float_product_stage(matrix, source, *output)
         key, all_records = (name, matrix.layout.rounding), self._buffers.records
@@ -137,8 +163,3 @@ class CpuBackend:
 
         if last_writer(records) <= (writer := last_writer(source)):
             stages.insert(writer + 1, rounding_stage(type_id, source, records))
-
-
-def _padded(vector: Weight) -> Buffer:
-    values = read_floats(vector)
-    return np.pad(values, (0, -len(values) % LANES))

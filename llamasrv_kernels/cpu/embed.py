@@ -30,8 +30,6 @@ def _float_kernel(type_id: int) -> Callable[..., None]:
             for column in range(a.columns):
                 _widen(type_id, a.values + (token // LANES * a.columns + column) * a.column_bytes, scratch)
                 out[column] = pointer(scratch, np.float32)[token % LANES]
-            for column in range(a.columns, a.stride // 4):  # an earlier token may have left NaN in the padding
-                out[column] = 0
 
     return look_up_floats
 

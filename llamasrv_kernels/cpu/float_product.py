@@ -4,16 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numba.extending import register_jitable
-from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
 from llamasrv_kernels.cpu.layout import CHUNK_TOKENS, TILE_TOKENS
 from llamasrv_kernels.cpu.matrix import FloatMatrix
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
+from llamasrv_kernels.cpu.tile import Floats, product_stage, store_totals, write_band, zeros
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, traced
 
 FLOAT_LOADS = {Type.F32: simd.load_floats, Type.F16: simd.load_halves, Type.BF16: simd.load_bfloats}
@@ -52,19 +50,5 @@ def _kernel(type_id: int) -> Callable[..., None]:
     return multiply
 
 
-def float_product_stage(
-    matrix: FloatMatrix,
-    source: NDArray[np.float32],
-    out: NDArray[np.float32],
-    bias: NDArray[np.float32],
-    accumulate: bool,
-) -> Stage:
-    return Stage(
-        _kernel(int(matrix.type)),
-        {"source": source, "stride": source.strides[0]} | matrix.arguments | output_arguments(out, bias, accumulate),
-        reads=(source,),
-        writes=(out,),
-        parts=matrix.bands,
-        tile_rows=CHUNK_TOKENS,
-        scratch_bytes=TOTALS_BYTES,
-    )
+def float_product_stage(matrix: FloatMatrix, source: Floats, out: Floats, bias: Floats, accumulate: bool) -> Stage:
+    return product_stage(_kernel(int(matrix.type)), matrix, source, out, bias, accumulate)

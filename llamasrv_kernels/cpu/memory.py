@@ -14,8 +14,9 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike = np.uint8, *, huge_pages: bool = False) -> NDArray[Any]:
-    region = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    count = math.prod(shape)
+    region = mmap.mmap(-1, max(count, 1) * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
     if huge_pages:
         with suppress(AttributeError, OSError):  # only a hint, which not every system takes
             region.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(region, dtype).reshape(shape)
+    return np.frombuffer(region, dtype, count).reshape(shape)

@@ -14,6 +14,7 @@ from llamasrv_kernels.cpu.tracing import LANES
 from llamasrv_kernels.plan import Heads, Plan
 
 TOKEN, POSITION, HEAD, TAIL_START, HEAD_TABLE, TAIL_TABLE = range(len(Row._fields))
+Slabs = NDArray[np.void]  # of one layer: [page, key head]
 _ROW_BYTES = 8 * len(Row._fields)
 
 
@@ -39,6 +40,11 @@ def page_bytes(plan: Plan, types: CacheTypes) -> int:
     return plan.layers * plan.heads.keys * _slab(plan.heads, types).itemsize
 
 
+def _copy_pages(pool: NDArray[np.uint8], batch: Batch) -> None:
+    for source, target in batch.copies:
+        pool[target] = pool[source]
+
+
 class PagedCache:
     def __init__(self, plan: Plan, capacity: Capacity) -> None:
         self.heads, self.window, self.types = plan.heads, capacity.window, capacity.cache_types
@@ -47,18 +53,21 @@ class PagedCache:
         self._slab = _slab(plan.heads, self.types)
         self.pool = allocate((capacity.pages, plan.layers, plan.heads.keys, self._slab.itemsize), huge_pages=True)
         self.rows = np.zeros((capacity.rows, len(Row._fields)), np.int64)
-        self.turns = np.zeros((capacity.rows, 2, len(plan.heads.frequencies), 2), np.float32)
-        """[row, at its true position or as the head sees it, pair, cosine or sine]"""
+        self._layer_heads = [plan.heads_of(layer) for layer in range(plan.layers)]
+        self.turns = {h: np.zeros((capacity.rows, 2, len(h.frequencies), 2), np.float32) for h in self._layer_heads}
+        """For each way of rotating, [row, at its true position or as the head sees it, pair, cosine or sine]"""
         self._table = allocate((capacity.rows * (capacity.window // PAGE_TOKENS + 5),), np.int64)
 
     def begin(self, batch: Batch) -> None:
         # Moves go layer by layer, so that only one layer of them is ever held aside.
-        for layers in np.split(self.pool, self.pool.shape[1], axis=1) if batch.moves else [self.pool]:
-            moved = [self._read(layers, move) for move in batch.moves]
-            for source, target in batch.copies:
-                layers[target] = layers[source]
+        for layer, heads in enumerate(self._layer_heads) if batch.moves else ():
+            slabs = self.pool[:, layer].view(self._slab)[..., 0]
+            moved = [self._read(slabs, heads, move) for move in batch.moves]
+            _copy_pages(self.pool[:, layer], batch)
             for move, entries in zip(batch.moves, moved, strict=True):
-                self._write(layers, move, *entries)
+                self._write(slabs, move, *entries)
+        if not batch.moves:
+            _copy_pages(self.pool, batch)
         self.rows[: len(batch.rows)] = batch.rows
         self._table[: len(batch.pages)] = batch.pages
 
@@ -71,6 +80,7 @@ class PagedCache:
             part[:] = image[name].reshape(part.shape)
 
     def arguments(self, layer: int) -> dict[str, Any]:
+        heads = self._layer_heads[layer]
         return {
             "rows": self.rows,
             "table": self._table,
@@ -78,8 +88,8 @@ class PagedCache:
             "page_bytes": self.pool.strides[0],
             "slab_bytes": self._slab.itemsize,
             "values_start": self._slab["keys"].itemsize,
-            "turns": self.turns,
-            "pairs": len(self.heads.frequencies),
+            "turns": self.turns[heads],
+            "pairs": len(heads.frequencies),
             "adjacent_pairs": int(self.heads.adjacent_pairs),
             "key_heads": self.heads.keys,
             "size": self.heads.size,
@@ -96,20 +106,17 @@ class PagedCache:
             parts[f"values.{name}"] = np.moveaxis(values[name], 1, 3)
         return parts
 
-    def _read(self, layers: NDArray[np.uint8], move: Move) -> tuple[dict[str, NDArray[Any]], NDArray[np.void]]:
-        slabs, (pages, places) = layers.view(self._slab)[..., 0], np.divmod(move.sources, PAGE_TOKENS)
-        names = slabs["keys"].dtype.names or ()
-        stored = {name: slabs["keys"][name][pages, :, :, places // LANES, ..., places % LANES] for name in names}
-        turned = self.heads.rotate(decode(stored, self.heads.size), move.shift)
-        return encode(turned, self.types.keys), slabs["values"][pages, :, :, places]
+    def _read(self, slabs: Slabs, heads: Heads, move: Move) -> tuple[dict[str, NDArray[Any]], NDArray[np.void]]:
+        (pages, places), names = np.divmod(move.sources, PAGE_TOKENS), slabs["keys"].dtype.names or ()
+        stored = {name: slabs["keys"][name][pages, :, places // LANES, ..., places % LANES] for name in names}
+        turned = heads.rotate(decode(stored, heads.size), move.shift)
+        return encode(turned, self.types.keys), slabs["values"][pages, :, places]
 
-    def _write(
-        self, layers: NDArray[np.uint8], move: Move, keys: dict[str, NDArray[Any]], values: NDArray[np.void]
-    ) -> None:
-        slabs, (pages, places) = layers.view(self._slab)[..., 0], np.divmod(move.targets, PAGE_TOKENS)
+    def _write(self, slabs: Slabs, move: Move, keys: dict[str, NDArray[Any]], values: NDArray[np.void]) -> None:
+        pages, places = np.divmod(move.targets, PAGE_TOKENS)
         for name, part in keys.items():
-            slabs["keys"][name][pages, :, :, places // LANES, ..., places % LANES] = part
-        slabs["values"][pages, :, :, places] = values
+            slabs["keys"][name][pages, :, places // LANES, ..., places % LANES] = part
+        slabs["values"][pages, :, places] = values
 
 
 @register_jitable

@@ -12,7 +12,7 @@ from llamasrv_kernels.cpu.matrix import QuantizedMatrix
 from llamasrv_kernels.cpu.panel import EACH_SHORT, ExpandedPanel, Panel, StoredPanel, expand
 from llamasrv_kernels.cpu.rounding import locate_records
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tile import TOTALS_BYTES, output_arguments, store_totals, write_band, zeros
+from llamasrv_kernels.cpu.tile import TOTALS_BYTES, Floats, product_stage, store_totals, write_band, zeros
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, traced
 
 _TOKENS_WORTH_EXPANDING = 10
@@ -93,7 +93,7 @@ def _kernel(type_id: int) -> Callable[..., None]:
         for item in range(first, last):
             band, start = item % a.bands, item // a.bands * CHUNK_TOKENS
             tokens, panels = min(CHUNK_TOKENS, rows - start), range(band * blocks, (band + 1) * blocks)
-            record, gap = locate_records(a.records, start, rows, blocks, size)
+            record, gap = locate_records(a.source, start, rows, blocks, size)
             for t in range(0, tokens, TILE_TOKENS):
                 store_totals(totals + t * VECTOR_BYTES, zeros(TILE_TOKENS))
             if tokens >= _TOKENS_WORTH_EXPANDING:
@@ -116,18 +116,6 @@ def _kernel(type_id: int) -> Callable[..., None]:
 
 
 def quantized_product_stage(
-    matrix: QuantizedMatrix,
-    records: NDArray[np.uint8],
-    out: NDArray[np.float32],
-    bias: NDArray[np.float32],
-    accumulate: bool,
+    matrix: QuantizedMatrix, records: NDArray[np.uint8], out: Floats, bias: Floats, accumulate: bool
 ) -> Stage:
-    return Stage(
-        _kernel(int(matrix.type)),
-        {"records": records} | matrix.arguments | output_arguments(out, bias, accumulate),
-        reads=(records,),
-        writes=(out,),
-        parts=matrix.bands,
-        tile_rows=CHUNK_TOKENS,
-        scratch_bytes=TOTALS_BYTES + ExpandedPanel.MOST_BYTES,
-    )
+    return product_stage(_kernel(int(matrix.type)), matrix, records, out, bias, accumulate)

@@ -10,6 +10,7 @@ from llamasrv_kernels.cache_types import BLOCK
 from llamasrv_kernels.cpu.native import pointer
 from llamasrv_kernels.cpu.paged import HEAD, POSITION, TAIL_START, PagedCache, row_at
 from llamasrv_kernels.cpu.stage import Arguments, Stage
+from llamasrv_kernels.plan import Heads
 
 
 @register_jitable
@@ -53,9 +54,10 @@ def _find_turns(a: Arguments, rows: int, first: int, last: int, scratch: int) ->
             position, turns = row[POSITION] - for_head * (row[TAIL_START] - row[HEAD]), _turns(a, index, for_head)
             for pair in range(a.pairs):
                 angle = position * pointer(a.frequencies, np.float64)[pair]  # float64: positions have no bound
-                turns[2 * pair], turns[2 * pair + 1] = math.cos(angle), math.sin(angle)
+                turns[2 * pair], turns[2 * pair + 1] = a.magnitude * math.cos(angle), a.magnitude * math.sin(angle)
 
 
-def turns_stage(cache: PagedCache) -> Stage:
-    frequencies = np.array(cache.heads.frequencies)
-    return Stage(_find_turns, {**cache.arguments(0), "frequencies": frequencies}, reads=(), writes=(cache.turns,))
+def turns_stage(cache: PagedCache, heads: Heads) -> Stage:
+    frequencies, turns = np.array(heads.frequencies), cache.turns[heads]
+    arguments = {"rows": cache.rows, "turns": turns, "frequencies": frequencies, "pairs": len(frequencies)}
+    return Stage(_find_turns, {**arguments, "magnitude": float(heads.magnitude)}, reads=(), writes=(turns,))

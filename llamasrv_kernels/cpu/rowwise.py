@@ -1,17 +1,34 @@
-"""Operations on one token's row at a time. Rows are padded with zeros to whole vectors."""
+"""Operations on one token's row at a time. Rows are padded to whole vectors, and no result depends on the padding."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from operator import add
 
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
+from llamasrv_kernels.cpu.layout import TILE_TOKENS
+from llamasrv_kernels.cpu.memory import allocate, round_up
 from llamasrv_kernels.cpu.native import pointer
+from llamasrv_kernels.cpu.softmax import apply_cap
 from llamasrv_kernels.cpu.stage import Arguments, Stage
-from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, traced
+from llamasrv_kernels.cpu.tracing import LANES, VECTOR_BYTES, Int, Vec, constant, traced
+from llamasrv_kernels.plan import Norm, Weight, read_floats
 
 Buffer = NDArray[np.float32]
+
+
+def allocate_buffer(rows: int, width: int) -> Buffer:
+    """Kernels work in whole tiles and vectors."""
+    return allocate((round_up(rows, TILE_TOKENS), round_up(width, LANES)), np.float32)
+
+
+def padded(vector: Weight) -> Buffer:
+    values = read_floats(vector)
+    return np.pad(values, (0, -len(values) % LANES))
 
 
 @traced
@@ -20,9 +37,9 @@ def _zero() -> Vec:
 
 
 @traced
-def _add_squares(total: Vec, source: Int) -> Vec:
+def _add_powers(power: int, total: Vec, source: Int) -> Vec:
     values = simd.load_floats(source)
-    return simd.multiply_add(values, values, total)
+    return simd.multiply_add(values, values, total) if power == 2 else total + values
 
 
 @traced
@@ -31,41 +48,98 @@ def _store_sum(target: Int, total: Vec) -> None:
 
 
 @traced
-def _scale(source: Int, factor: Vec, weight: Int, out: Int) -> None:
-    simd.store(out, simd.load_floats(source) * factor * simd.load_floats(weight))
+def _weigh(values: Int, factor: Vec, weight: Int, bias: Int) -> None:
+    simd.store(values, simd.load_floats(values) * factor * simd.load_floats(weight) + simd.load_floats(bias))
 
 
-def _normalize(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
-    for start in range(first * a.stride, last * a.stride, a.stride):
+@register_jitable
+def _center(run: int, width: int, total: int) -> None:
+    sums = _zero()
+    for vector in range(run, run + 4 * width, VECTOR_BYTES):
+        sums = _add_powers(1, sums, vector)
+    _store_sum(total, sums)
+    mean = pointer(total, np.float32)[0] / np.float32(width)
+    for i in range(width):
+        pointer(run, np.float32)[i] -= mean
+
+
+def _normalize(a: Arguments, rows: int, first: int, last: int, total: int) -> None:
+    """Each run is normed in scratch memory, since it need not fill its last vector."""
+    width, run = a.width, total + VECTOR_BYTES
+    values = pointer(run, np.float32)
+    for item in range(first, last):
+        start = item // a.runs * a.stride + item % a.runs * 4 * width
+        source, out = pointer(a.source + start, np.float32), pointer(a.out + start, np.float32)
+        for i in range(width):
+            values[i] = source[i]
+        for i in range(width, width + -width % LANES):
+            values[i] = 0
+        if a.centered:
+            _center(run, width, total)
         squares = _zero()
-        for offset in range(0, a.stride, VECTOR_BYTES):
-            squares = _add_squares(squares, a.source + start + offset)
-        _store_sum(scratch, squares)
-        factor = 1 / math.sqrt(pointer(scratch, np.float32)[0] / a.width + a.epsilon)
-        for offset in range(0, a.stride, VECTOR_BYTES):
-            _scale(a.source + start + offset, factor, a.weight + offset, a.out + start + offset)
+        for offset in range(0, 4 * width, VECTOR_BYTES):
+            squares = _add_powers(2, squares, run + offset)
+        _store_sum(total, squares)
+        factor = 1 / math.sqrt(pointer(total, np.float32)[0] / width + a.epsilon)
+        for offset in range(0, 4 * width, VECTOR_BYTES):
+            _weigh(run + offset, factor, a.weight + offset, a.bias + offset)
+        if a.accumulate:
+            for i in range(width):
+                out[i] += values[i]
+        else:
+            for i in range(width):
+                out[i] = values[i]
 
 
-def norm_stage(source: Buffer, width: int, weight: Buffer, epsilon: float, out: Buffer) -> Stage:
-    arguments = {"width": width, "stride": source.strides[0], "epsilon": epsilon}
-    buffers = {"source": source, "weight": weight, "out": out}
-    return Stage(_normalize, {**arguments, **buffers}, reads=(source,), writes=(out,), scratch_bytes=4)
+def norm_stage(op: Norm, source: Buffer, row_width: int, out: Buffer, no_bias: Buffer) -> Stage:
+    width, weight = op.weight.shape[0], padded(op.weight)
+    shape = {"width": width, "runs": row_width // width, "stride": source.strides[0]}
+    settings = {"epsilon": float(op.epsilon), "centered": int(op.centered), "accumulate": int(op.accumulate)}
+    buffers = {"source": source, "weight": weight, "bias": padded(op.bias) if op.bias else no_bias, "out": out}
+    scratch_bytes = VECTOR_BYTES + weight.nbytes
+    return Stage(_normalize, {**shape, **settings, **buffers}, (source,), (out,), shape["runs"], 1, scratch_bytes)
 
 
 @traced
-def _silu_times(gate: Int, up: Int, out: Int) -> None:
+def _activate_vector(gelu: int, gated: int, gate: Int, up: Int, out: Int) -> None:
     x = simd.load_floats(gate)
-    decay = simd.exp(simd.maximum(x, -80.0) * -1.0)
-    simd.store(out, x / (decay + 1.0) * simd.load_floats(up))
+    activated = simd.times_logistic(x, (x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi) if gelu else x)
+    simd.store(out, activated * simd.load_floats(up) if gated else activated)
 
 
-def _activate(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
-    for offset in range(first * a.stride, last * a.stride, VECTOR_BYTES):
-        _silu_times(a.gate + offset, a.up + offset, a.out + offset)
+@cache
+def _activation_kernel(gelu: int, gated: int) -> Callable[..., None]:
+    def activate(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+        for offset in range(first * a.stride, last * a.stride, VECTOR_BYTES):
+            _activate_vector(gelu, gated, a.gate + offset, a.up + offset, a.out + offset)
+
+    return activate
 
 
-def activation_stage(gate: Buffer, up: Buffer, out: Buffer) -> Stage:
-    return Stage(_activate, {"gate": gate, "up": up, "out": out, "stride": out.strides[0]}, (gate, up), (out,))
+def activation_stage(function: str, gate: Buffer, up: Buffer | None, out: Buffer) -> Stage:
+    kernel, up = _activation_kernel(int(function == "gelu"), int(up is not None)), gate if up is None else up
+    return Stage(kernel, {"gate": gate, "up": up, "out": out, "stride": out.strides[0]}, (gate, up), (out,))
+
+
+def _scale(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    for row in range(first, last):
+        values, factor = pointer(a.buffer + row * a.stride, np.float32), pointer(a.factors + row * a.gap, np.float32)[0]
+        for i in range(a.stride // 4):
+            values[i] *= factor
+
+
+def scale_stage(buffer: Buffer, factors: NDArray[np.float32]) -> Stage:
+    """Multiplies each row by its own factor."""
+    strides = {"stride": buffer.strides[0], "gap": factors.strides[0]}
+    return Stage(_scale, {"buffer": buffer, "factors": factors, **strides}, reads=(), writes=(buffer,))
+
+
+def _cap(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
+    apply_cap(a.buffer + first * VECTOR_BYTES, (last - first) * LANES, a.cap)
+
+
+def cap_stage(buffer: Buffer, cap: float) -> Stage:
+    return Stage(_cap, {"buffer": buffer, "cap": float(cap)}, (), (buffer,), parts=buffer.shape[1] // LANES)
 
 
 def _gather(a: Arguments, rows: int, first: int, last: int, scratch: int) -> None:
@@ -78,4 +152,4 @@ def _gather(a: Arguments, rows: int, first: int, last: int, scratch: int) -> Non
 
 def gather_stage(source: Buffer, chosen: NDArray[np.int64], out: Buffer) -> Stage:
     arguments = {"source": source, "chosen": chosen, "out": out}
-    return Stage(_gather, {**arguments, "stride": out.strides[0]}, reads=(source,), writes=(out,))
+    return Stage(_gather, {**arguments, "stride": out.strides[0]}, reads=(source, chosen), writes=(out,))

@@ -209,6 +209,10 @@ def exp(x: Vec) -> Vec:
     return where_less(x, -80.0, 0.0, series * as_floats((as_ints(shifted) + 127) << 23))
 
 
+def times_logistic(factor: Vec, x: Vec) -> Vec:
+    return factor / (exp(maximum(x, -80.0) * -1.0) + 1.0)
+
+
 # Integer products. Each lane is seen as four bytes or as two shorts.
 
 

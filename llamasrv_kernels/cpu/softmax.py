@@ -1,4 +1,4 @@
-"""Softmax over whole vectors of scores, in place."""
+"""Softmax over whole vectors of scores, in place; and the soft cap on scores."""
 
 import math
 from operator import add
@@ -46,3 +46,15 @@ def soften(scores: int, count: int, scale: float, inverse_sum: int) -> None:
     for vector in range(scores, scores + 4 * count, VECTOR_BYTES):
         total = _weigh(total, vector, peak, scale)
     _store_inverse_sum(inverse_sum, total)
+
+
+@traced
+def _cap_vector(scores: Int, cap: Vec, steepness: Vec) -> None:
+    simd.store(scores, simd.times_logistic(cap + cap, simd.load_floats(scores) * steepness) - cap)
+
+
+@register_jitable
+def apply_cap(scores: int, count: int, cap: float) -> None:
+    """Each becomes `cap * tanh(score / cap)`."""
+    for vector in range(scores, scores + 4 * count, VECTOR_BYTES):
+        _cap_vector(vector, cap, 2 / cap)

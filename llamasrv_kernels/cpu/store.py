@@ -59,7 +59,7 @@ def store_stage(paged: PagedCache, layer: int, keys: NDArray[np.float32], values
     return Stage(
         _kernel(*paged.quantized),
         {**paged.arguments(layer), "keys": keys, "values": values, "stride": keys.strides[0]},
-        reads=(keys, values, paged.turns),
+        reads=(keys, values, *paged.turns.values()),
         writes=(paged.pool,),
         parts=paged.heads.keys,
         scratch_bytes=4 * BLOCK * paged.blocks,

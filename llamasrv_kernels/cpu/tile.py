@@ -1,5 +1,6 @@
 """What the quantized and the float products share: totals for a band of 16 weight rows, one vector for each token."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,29 @@ from numpy.typing import NDArray
 
 from llamasrv_kernels.cpu import simd
 from llamasrv_kernels.cpu.layout import CHUNK_TOKENS
+from llamasrv_kernels.cpu.matrix import Matrix
+from llamasrv_kernels.cpu.panel import ExpandedPanel
+from llamasrv_kernels.cpu.stage import Stage
 from llamasrv_kernels.cpu.tracing import VECTOR_BYTES, Int, Vec, constant, traced
 
+Floats = NDArray[np.float32]
 TOTALS_BYTES = CHUNK_TOKENS * VECTOR_BYTES
 
 
-def output_arguments(out: NDArray[np.float32], bias: NDArray[np.float32], accumulate: bool) -> dict[str, Any]:
-    return {"out": out, "out_stride": out.strides[0], "bias": bias, "accumulate": int(accumulate)}
+def product_stage(
+    kernel: Callable[..., None], matrix: Matrix, source: NDArray[Any], out: Floats, bias: Floats, accumulate: bool
+) -> Stage:
+    """The kernel's scratch memory has room for the totals, then for an expanded panel."""
+    arguments = {"source": source, "stride": source.strides[0], "out": out, "out_stride": out.strides[0]}
+    return Stage(
+        kernel,
+        {**arguments, **matrix.arguments, "bias": bias, "accumulate": int(accumulate)},
+        reads=(source,),
+        writes=(out,),
+        parts=matrix.bands,
+        tile_rows=CHUNK_TOKENS,
+        scratch_bytes=TOTALS_BYTES + ExpandedPanel.MOST_BYTES,
+    )
 
 
 @traced

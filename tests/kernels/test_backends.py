@@ -1,12 +1,15 @@
-"""Holds the CPU back end to the reference, and to itself in any batch."""
+"""Holds each back end to the reference, and to itself in any batch."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Move
-from tests.support.backends import add_chunk, all_logits, cpu, pages_of, plan_of, random_tokens, reference
-from tests.support.models import TinyModel
+from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Move, Row
+from llamasrv_kernels.plan import KeepOutputs, Norm
+from tests.support.backends import BACKENDS, add_chunk, all_logits, pages_of, plan_of, random_tokens, reference
+from tests.support.models import FAMILY_MODELS, TinyAdapter, TinyModel
 
 TOKENS = random_tokens(75)
 FLOAT = {"type": Type.F16}
@@ -19,13 +22,22 @@ FLOAT_MODELS = {
     "tied embeddings": TinyModel(**FLOAT, tied=True),
     "partly rotated heads": TinyModel(**FLOAT, settings={"rope.dimension_count": 6}),
     "rope_freqs": TinyModel(**FLOAT, tensors={"rope_freqs.weight": np.linspace(1, 8, 8)}),
-    "qwen2": TinyModel(**FLOAT, architecture="qwen2", biases=True),
+    "odd heads to norm": TinyModel(**FLOAT, architecture="qwen3", heads=3, key_heads=1, head_size=10),
+    "an odd width to center": TinyModel(**FLOAT, architecture="starcoder2", width=50),
+    "odd experts, all used": TinyModel(**FLOAT, width=50, feed_forward=77, experts=3, experts_used=3),
+    **FAMILY_MODELS,
 }
 QUANTIZED_MODELS = {
     "Q8_0": TinyModel(tied=True),
     "Q4_K_M": TinyModel(Type.Q4_K, **WIDE, types={"attn_v": Type.Q6_K, "ffn_down": Type.Q6_K, "output": Type.Q6_K}),
     "mixed": TinyModel(Type.Q4_0, **WIDE, types={"attn_k": Type.F16, "attn_v": Type.Q8_0, "ffn_up": Type.Q4_K}),
 }
+MIXED_EXPERTS = TinyModel(layers=1, experts=4, merged_experts=False, types={"1": Type.Q4_0, "2": Type.F16})
+QUANTIZED_MODELS["mixed experts, all used"] = replace(MIXED_EXPERTS, experts_used=4)
+QUANTIZED_MODELS["phi3 in Q8_0"] = replace(FAMILY_MODELS["phi3"], type=Type.Q8_0)
+ALL_MODELS = FLOAT_MODELS | QUANTIZED_MODELS | {"mixed experts": MIXED_EXPERTS}
+each_backend = pytest.mark.parametrize("make", BACKENDS)
+with_reference = pytest.mark.parametrize("make", [*BACKENDS, reference])
 
 
 def error(got, expected):
@@ -33,8 +45,8 @@ def error(got, expected):
     return np.max(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
-def compare(plan, types=(), **placement):
-    with cpu(plan, types=types) as backend, reference(plan, types) as oracle:
+def compare(make, plan, types=(), **placement):
+    with make(plan, types=types) as backend, reference(plan, types) as oracle:
         return error(all_logits(backend, TOKENS, **placement), all_logits(oracle, TOKENS, **placement))
 
 
@@ -43,45 +55,52 @@ def planned(tmp_path):
     return lambda model: plan_of(model.write(tmp_path / "model.gguf"))
 
 
+@each_backend
 @pytest.mark.parametrize("name", FLOAT_MODELS)
 @pytest.mark.parametrize("window", [None, 21])
-def test_float_models_match_the_reference(planned, name, window):
-    assert compare(planned(FLOAT_MODELS[name]), window=window) < 1e-3
+def test_float_models_match_the_reference(planned, make, name, window):
+    assert compare(make, planned(FLOAT_MODELS[name]), window=window) < 1e-3
 
 
+@each_backend
 @pytest.mark.parametrize("name", QUANTIZED_MODELS)
-def test_quantized_models_match_the_reference_but_for_rounded_activations(planned, name):
-    assert compare(planned(QUANTIZED_MODELS[name])) < 0.06
+def test_quantized_models_match_the_reference_but_for_rounded_activations(planned, make, name):
+    assert compare(make, planned(QUANTIZED_MODELS[name])) < 0.06
 
 
+@each_backend
 @pytest.mark.parametrize(("window", "keep", "offset"), [(40, 33, 0), (70, 32, 0), (2, 1, 0), (50, 4, 3_000_000)])
-def test_windows_match_the_reference_at_any_position(planned, window, keep, offset):
-    assert compare(planned(TinyModel(**FLOAT)), window=window, keep=keep, offset=offset) < 1e-3
+def test_windows_match_the_reference_at_any_position(planned, make, window, keep, offset):
+    assert compare(make, planned(TinyModel(**FLOAT)), window=window, keep=keep, offset=offset) < 1e-3
 
 
+@each_backend
 @pytest.mark.parametrize("types", [("q8_0", "q8_0"), ("q8_0", "f16"), ("f16", "q8_0")])
-def test_quantized_caches_match_the_reference(planned, types):
+def test_quantized_caches_match_the_reference(planned, make, types):
     plan = planned(TinyModel(**FLOAT, head_size=48, layers=1))
     with reference(plan, types) as rounded, reference(plan) as plain:
         effect = error(all_logits(rounded, TOKENS, window=40), all_logits(plain, TOKENS, window=40))
-    assert compare(plan, types, window=40) < effect / 4
+    assert compare(make, plan, types, window=40) < effect / 4
     assert effect < 0.03
 
 
-@pytest.mark.parametrize("name", ["grouped queries", *QUANTIZED_MODELS])
-def test_no_chunk_size_or_thread_count_changes_a_bit(planned, name):
-    plan = planned((FLOAT_MODELS | QUANTIZED_MODELS)[name])
-    with cpu(plan, threads=1) as backend:
+@each_backend
+@pytest.mark.parametrize("name", ["grouped queries", "gemma2", "qwen3moe", "mixed experts", *QUANTIZED_MODELS])
+def test_no_chunk_size_or_thread_count_changes_a_bit(planned, make, name):
+    plan = planned(ALL_MODELS[name])
+    with make(plan, threads=1) as backend:
         whole = all_logits(backend, TOKENS, window=50)
-    with cpu(plan, threads=3) as backend:
+    with make(plan, threads=3) as backend:
         for chunk in (1, 2, 3, 5, 9, 10, 65):
             assert all_logits(backend, TOKENS, chunk, window=50).tobytes() == whole.tobytes(), chunk
 
 
-def test_other_sequences_change_no_bit_even_when_they_are_not_finite(planned):
-    poisoned = np.random.default_rng(0).normal(size=(len(TinyModel().vocabulary), 64))
+@each_backend
+@pytest.mark.parametrize("changes", [{}, {"experts": 4}, {"architecture": "gemma2", "width": 50, **FLOAT}])
+def test_other_sequences_change_no_bit_even_when_they_are_not_finite(planned, make, changes):
+    poisoned = np.random.default_rng(0).normal(size=(len(TinyModel().vocabulary), changes.get("width", 64)))
     poisoned[300] = np.nan
-    with cpu(planned(TinyModel(tensors={"token_embd.weight": poisoned}))) as backend:
+    with make(planned(TinyModel(tensors={"token_embd.weight": poisoned}, **changes))) as backend:
         alone = all_logits(backend, TOKENS[:40], sequence=1)
         assert np.isnan(all_logits(backend, [300] * 64, sequence=2)).all()  # and its pages stay full of NaN
         batch = add_chunk(Batch(), [300] * 3, 0, 3, sequence=0)
@@ -90,11 +109,12 @@ def test_other_sequences_change_no_bit_even_when_they_are_not_finite(planned):
         assert backend.run(batch).logits[3:43].tobytes() == alone.tobytes()
 
 
-def test_states_and_logits_come_from_the_rows_that_asked(planned):
+@each_backend
+def test_states_and_logits_come_from_the_rows_that_asked(planned, make):
     plan = planned(TinyModel(**FLOAT))
     batch = add_chunk(Batch(), TOKENS, 0, 20)
     batch.outputs, batch.states = [7, 19], [0, 1, 12]
-    with cpu(plan) as backend, reference(plan) as oracle:
+    with make(plan) as backend, reference(plan) as oracle:
         (logits, states), expected = backend.run(batch), oracle.run(batch)
         assert (logits.shape[0], states.shape) == (2, (3, 64))
         assert max(error(logits, expected.logits), error(states, expected.states)) < 1e-3
@@ -102,7 +122,7 @@ def test_states_and_logits_come_from_the_rows_that_asked(planned):
         assert [len(part) for part in backend.run(batch)] == [0, 0]
 
 
-@pytest.mark.parametrize("make", [cpu, reference])
+@with_reference
 @pytest.mark.parametrize(("types", "limit"), [((), 2e-3), (("q8_0", "q8_0"), 0.02)])
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_moving_tokens_down_equals_evaluating_them_there(planned, make, types, limit, architecture):
@@ -117,7 +137,7 @@ def test_moving_tokens_down_equals_evaluating_them_there(planned, make, types, l
         assert error(moved, all_logits(backend, shortened)[57:]) < limit
 
 
-@pytest.mark.parametrize("make", [cpu, reference])
+@with_reference
 def test_a_copied_page_continues_its_sequence(planned, make):
     with make(planned(TinyModel())) as backend:
         all_logits(backend, TOKENS[:20])
@@ -126,9 +146,11 @@ def test_a_copied_page_continues_its_sequence(planned, make):
         assert backend.run(batch).logits.tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(("giver", "taker"), [(cpu, reference), (reference, cpu), (cpu, cpu)])
+@each_backend
+@pytest.mark.parametrize(("gives", "takes"), [(True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("types", [(), ("q8_0", "f16"), ("f16", "q8_0")])
-def test_a_page_image_continues_its_sequence_on_any_back_end(planned, giver, taker, types):
+def test_a_page_image_continues_its_sequence_on_any_back_end(planned, make, gives, takes, types):
+    giver, taker = (make if tested else reference for tested in (gives, takes))
     plan = planned(TinyModel(**FLOAT, head_size=48))
     with giver(plan, types=types) as first, taker(plan, types=types) as second:
         all_logits(first, TOKENS[:50])
@@ -139,3 +161,78 @@ def test_a_page_image_continues_its_sequence_on_any_back_end(planned, giver, tak
             np.testing.assert_equal(second.read_page(page), image)
         got = second.run(add_chunk(Batch(), TOKENS, 50, 55, sequence=1)).logits
         assert error(got, expected) <= (0 if giver is taker else 3e-3)
+
+
+@each_backend
+@pytest.mark.parametrize(("sliding", "window", "keep"), [(1, None, 0), (33, None, 0), (45, 70, 60), (20, 50, 40)])
+def test_a_sliding_layer_may_see_part_of_the_head(planned, make, sliding, window, keep):
+    plan = planned(replace(FAMILY_MODELS["gemma2"], settings={"attention.sliding_window": sliding}))
+    assert compare(make, plan, window=window, keep=keep) < 1e-3
+
+
+@with_reference
+def test_a_sliding_layer_reads_nothing_outside_its_window(planned, make):
+    with make(planned(replace(FAMILY_MODELS["gemma3"], layers=2))) as backend:
+        expected = all_logits(backend, TOKENS)[60:]
+        image = backend.read_page(pages_of(0)[0])
+        backend.write_page(pages_of(0)[0], {name: np.full_like(part, np.nan) for name, part in image.items()})
+        assert error(backend.run(add_chunk(Batch(), TOKENS, 60, 75)).logits, expected) < 1e-6
+
+
+@with_reference
+def test_a_move_turns_each_layer_by_its_own_heads(planned, make):
+    """Attention depends only on distances, so a whole sequence may move."""
+    model = FAMILY_MODELS["gemma3"]
+    plan = planned(replace(model, layers=2, settings=model.settings | {"attention.sliding_window_pattern": 2}))
+    first, second = (range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS) for page in pages_of(0)[:2])
+    with make(plan) as backend:
+        expected = all_logits(backend, TOKENS[:21])[20:]
+        row = Row(TOKENS[20], PAGE_TOKENS + 20, 0, PAGE_TOKENS, 0, 0)
+        batch = Batch([row], pages_of(0), [0], moves=[Move([*first[:20]], [*second[:20]], PAGE_TOKENS)])
+        assert error(backend.run(batch).logits, expected) < 2e-3
+
+
+@each_backend
+def test_of_equal_scores_the_first_experts_win_and_no_other_is_read(planned, make):
+    spoiled = {f"blk.0.ffn_up.{expert}.weight": np.full((96, 64), np.nan) for expert in (2, 3)}
+    tensors = spoiled | {"blk.0.ffn_gate_inp.weight": np.zeros((4, 64))}
+    assert compare(make, planned(TinyModel(**FLOAT, experts=4, merged_experts=False, tensors=tensors))) < 1e-3
+
+
+@each_backend
+@pytest.mark.parametrize("name", ["gemma2", "phi3", "Q8_0"])
+def test_each_row_has_its_own_adapter_scales(tmp_path, make, name):
+    model = ALL_MODELS[name]
+    path = model.write(tmp_path / "model.gguf")
+    adapters = [TinyAdapter(model, rank, seed=rank).write(tmp_path / f"{rank}.gguf") for rank in (3, 32)]
+    plan, all_scales = plan_of(path, *adapters), [(1.0, 0.0), (0.0, 0.0), (-0.5, 2.0)]
+    batch = Batch()
+    for sequence, scales in enumerate(all_scales):
+        add_chunk(batch, TOKENS, 0, 10, sequence, scales=scales)
+    batch.outputs = [9, 19, 29]
+    with make(plan) as backend, make(plan_of(path)) as plain, reference(plan) as oracle:
+        together = backend.run(batch).logits.copy()
+        assert error(together, oracle.run(batch).logits) < (0.06 if name in QUANTIZED_MODELS else 1e-3)
+        for logits, scales in zip(together, all_scales, strict=True):
+            assert all_logits(backend, TOKENS[:10], 1, scales=scales)[-1].tobytes() == logits.tobytes()
+        unadapted = all_logits(plain, TOKENS[:10])
+        assert all_logits(backend, TOKENS[:10]).tobytes() == unadapted.tobytes()
+        assert together[1].tobytes() == unadapted[-1].tobytes()
+
+
+@with_reference
+@pytest.mark.parametrize("layers", [0, 2])
+def test_leading_layers_give_the_hidden_state_of_every_row(planned, make, layers):
+    model = replace(FAMILY_MODELS["gemma2"], layers=3)
+    plan = planned(model)
+    next_norm = f"blk.{layers}.attn_norm.weight"
+    end = next(i for i, op in enumerate(plan.operations) if isinstance(op, Norm) and op.weight.name == next_norm)
+    leading, batch = replace(plan, operations=plan.operations[:end], layers=layers), add_chunk(Batch(), TOKENS, 0, 40)
+    batch.outputs, batch.copies, batch.moves = [39], [(1, 2)], [Move([40], [41], 1)]
+    with make(leading) as backend:
+        logits, states = backend.run(batch)
+        assert (len(logits), states.shape) == (0, (40, model.width))
+        backend.write_page(1, backend.read_page(2))
+        ending = (KeepOutputs(("hidden",)), replace(plan.operations[-1], source="hidden"))
+        with reference(replace(leading, operations=leading.operations + ending)) as oracle:
+            assert error(states, oracle.run(replace(batch, outputs=[], states=[*range(40)])).states) < 1e-3

@@ -31,6 +31,10 @@ def reference(plan, types=()):
     return closing(ReferenceBackend(plan, _capacity(types)))
 
 
+BACKENDS = [cpu]
+"""Those that are held to the reference. Each takes a plan, `threads` and the cache's `types`."""
+
+
 def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 290, count).tolist()
 
