@@ -1,16 +1,48 @@
+import threading
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 import structlog
 
+from llamasrv.logs.setup import line_processors
+from tests.logs.schema import faults_in
 from tests.support.models import TinyModel
 from tests.support.server import Command, ThreadServer
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _unprinted_logs():
-    """A server in a thread logs between tests too, where nothing captures it."""
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+@pytest.fixture(scope="session")
+def log_faults():
+    """Where the lines of every server, in a thread or as a command, have strayed from the schema."""
+    faults, close = [], Command.__exit__
+
+    def lend_a_client(_, __, event):
+        """The engine's own tests run tasks in the main thread, with no request behind them."""
+        is_bare = event["event"] == "slot is processing task" and threading.current_thread() is threading.main_thread()
+        return {"remote_addr": "", "remote_port": 0} | event if is_bare else event
+
+    def check(_, __, line):
+        faults.extend(faults_in(line))
+        raise structlog.DropEvent
+
+    def close_and_check(command, *error):
+        close(command, *error)
+        output = command.stdout.read_bytes() if command.stdout.is_file() else b""
+        if output.startswith(b"{"):  # and not --log-format text
+            faults.extend(fault for line in output.split(b"\n")[:-1] for fault in faults_in(line))
+
+    structlog.configure(processors=[lend_a_client, *line_processors(text=False), check])
+    with patch.object(Command, "__exit__", close_and_check):
+        yield faults
+    assert faults == []
+
+
+@pytest.fixture(autouse=True)
+def _valid_logs(log_faults):
+    """The lines of a command that tests share are checked once it has closed, and so fail a later test."""
+    yield
+    found, log_faults[:] = log_faults[:], []
+    assert found == []
 
 
 @pytest.fixture(scope="session")

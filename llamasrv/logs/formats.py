@@ -8,6 +8,8 @@ import orjson
 from structlog.typing import EventDict
 
 _LEVELS = {"debug": "VERBOSE", "info": "INFO", "warning": "WARNING", "error": "ERROR"}
+# JSON lets these stand in a string, but some readers end a line at them.
+_UNICODE_LINE_ENDS = {end.encode(): b"\\u%04x" % ord(end) for end in "\x85\u2028\u2029"}
 _TEXT = {
     "slot is processing task": "slot {slot_id} is processing [task id: {task_id}]",
     "kv cache rm [p0, end)": "slot {slot_id} : kv cache rm - [{p0}, end)",
@@ -42,7 +44,10 @@ def _common(level: str, event: EventDict) -> dict[str, Any]:
 
 
 def as_json(_: object, level: str, event: EventDict) -> bytes:
-    return orjson.dumps(_valid(_common(level, event) | dict(event)), option=orjson.OPT_APPEND_NEWLINE)
+    line = orjson.dumps(_valid(_common(level, event) | dict(event)), option=orjson.OPT_APPEND_NEWLINE)
+    for raw, escaped in _UNICODE_LINE_ENDS.items():
+        line = line.replace(raw, escaped)
+    return line
 
 
 def as_text(_: object, level: str, event: EventDict) -> bytes:

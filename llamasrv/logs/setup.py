@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import structlog
 from structlog.processors import CallsiteParameter, CallsiteParameterAdder, format_exc_info
+from structlog.typing import Processor
 
 from llamasrv.logs import log
 from llamasrv.logs.formats import as_json, as_text
@@ -36,17 +37,18 @@ def silence_logging() -> None:
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 
 
+def line_processors(*, text: bool) -> list[Processor]:
+    callsite = CallsiteParameterAdder([CallsiteParameter.FUNC_NAME, CallsiteParameter.LINENO])
+    return [callsite, format_exc_info, as_text if text else as_json]
+
+
 def start_logging(*, text: bool, verbose: bool, file: Path | None) -> LineWriter:
     streams: list[BinaryIO] = [open(sys.stdout.fileno(), "wb", closefd=False)]  # noqa: SIM115
     if file:
         streams.append(file.open("ab"))
     writer = LineWriter(streams, lambda count: log.warning("log lines dropped", n_dropped=count))
     structlog.configure(
-        processors=[
-            CallsiteParameterAdder([CallsiteParameter.FUNC_NAME, CallsiteParameter.LINENO]),
-            format_exc_info,
-            as_text if text else as_json,
-        ],
+        processors=line_processors(text=text),
         wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG if verbose else logging.INFO),
         logger_factory=lambda *_: writer,
         cache_logger_on_first_use=True,

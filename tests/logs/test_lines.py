@@ -14,7 +14,7 @@ COMMON = ["timestamp", "level", "function", "line", "message"]
 KEY, WRONG_KEY, SECRET = "key-4f1c", "key-0000", "QUARTZ"
 AUTH = {"Authorization": f"Bearer {KEY}"}
 SHORT = {"prompt": SECRET, "n_predict": 12, **saying(SECRET)}
-AWKWARD = '"\\\r\n{"level":"ERROR"}\0é'
+AWKWARD = '"\\\r\n{"level":"ERROR"}\0é\x85\u2028\u2029'
 REQUESTS = [
     (200, "/completion", SHORT, AUTH),
     (200, "/completion", SHORT | {"stream": True}, AUTH),
@@ -64,6 +64,7 @@ def test_every_line_is_compact_json_that_starts_with_the_common_keys(life):
     assert types["timestamp"] == types["line"] == types["port"] == {int}
     assert b'": ' not in life.stdout.read_bytes()
     assert life.stderr.read_bytes() == b""
+    assert len(life.stdout.read_text().splitlines()) == len(life.lines())
 
 
 def test_the_log_file_is_a_copy(life):

@@ -1,8 +1,11 @@
 import io
+import json
 import os
+from itertools import tee
 
 from llamasrv.logs.writer import BACKLOG_BYTES, LineWriter
 from tests.support.client import PATIENCE
+from tests.support.server import Command
 
 
 def test_a_stalled_reader_loses_whole_lines_and_is_told_how_many():
@@ -28,3 +31,21 @@ def test_a_reader_that_has_gone_does_not_end_the_other_copy():
             writer.write(line)
             writer.flush(PATIENCE)
     assert file.getvalue() == b"one\ntwo\n"
+
+
+def test_the_command_serves_behind_a_stalled_reader_and_accounts_for_every_line(tmp_path, tiny_model_file):
+    path, sent = "/" + "%01" * 2700, 1200  # 16 kB of JSON each
+    os.mkfifo(tmp_path / "stdout")
+    with os.fdopen(os.open(tmp_path / "stdout", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        os.set_blocking(reader.fileno(), True)
+        with Command(tmp_path, "-m", tiny_model_file) as server:
+            lines = map(json.loads, reader)
+            server.port = next(line["port"] for line in lines if "port" in line)
+            lines, ahead = tee(lines)
+            assert {server.request(path).status for _ in range(sent)} == {404}
+            assert server.complete()["tokens_predicted"] == 4
+            assert any(line["message"] == "log lines dropped" for line in ahead)
+            server.process.terminate()
+            accounted = sum(line.get("n_dropped", 1) for line in lines)
+    of_the_completion, of_the_exit = 5, 1
+    assert accounted == sent + of_the_completion + of_the_exit
