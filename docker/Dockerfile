@@ -1,0 +1,38 @@
+# From the repository's root:  docker build -f docker/Dockerfile [--target cuda] -t llamasrv .
+
+# Any glibc image whose python3 has venv. From Python 3.12 the lock file picks a NumPy too new for numba-cuda.
+ARG BASE_IMAGE=docker.io/library/python:3.11-slim
+
+FROM ${BASE_IMAGE} AS build
+ENV PATH=/opt/llamasrv/bin:$PATH PIP_NO_CACHE_DIR=1
+RUN python3 -m venv /opt/llamasrv
+WORKDIR /source
+COPY pyproject.toml requirements.lock README.md LICENSE ./
+COPY llamasrv llamasrv
+COPY llamasrv_kernels llamasrv_kernels
+
+FROM build AS build-cpu
+RUN pip install --constraint requirements.lock . && pip uninstall --yes pip setuptools
+
+FROM build AS build-cuda
+RUN pip install --constraint requirements.lock ".[cuda]" && pip uninstall --yes pip setuptools
+
+FROM ${BASE_IMAGE} AS runtime
+# The folders are open to all, so that --user may name whoever owns the models.
+RUN useradd --uid 10001 --home-dir /cache --no-create-home llamasrv \
+    && install -d /app /models \
+    && install -d -m 1777 /cache /logs
+ENV PATH=/opt/llamasrv/bin:$PATH HOME=/cache LLAMASRV_CACHE=/cache LLAMA_ARG_HOST=0.0.0.0
+USER 10001:10001
+WORKDIR /app
+VOLUME ["/models", "/cache"]
+EXPOSE 8080
+HEALTHCHECK --interval=10s --timeout=10s --start-period=10m CMD ["python", "-I", "-m", "llamasrv.healthcheck"]
+ENTRYPOINT ["llamasrv"]
+
+FROM runtime AS cuda
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=build-cuda /opt/llamasrv /opt/llamasrv
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/llamasrv /opt/llamasrv
