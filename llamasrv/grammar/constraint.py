@@ -99,15 +99,15 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         """Start on the mask that follows `token`, which the last one allowed."""
-        self.mask = _THREADS.submit(self._mask_after, token)
+        outcome = self._wait.after(token, self._grammar.vocabulary) if self._wait else [token]
+        if outcome != self._wait:
+            self._wait = outcome if isinstance(outcome, Wait) else None
+            self.mask = _THREADS.submit(self._mask_after, outcome)
 
-    def _mask_after(self, token: int) -> Mask | None:
+    def _mask_after(self, outcome: Wait | list[int]) -> Mask | None:
         grammar = self._grammar
         matcher = self._matcher = self._matcher or grammar.matcher()
-        outcome = self._wait.after(token, grammar.vocabulary) if self._wait else [token]
         if isinstance(outcome, Wait):
-            self._wait = outcome
             return grammar.first_mask if outcome == grammar.wait else grammar.mask_while(outcome, matcher)
-        self._wait = None
         matcher.consume_tokens(grammar.as_matched(matcher, outcome))
         return grammar.mask(matcher)

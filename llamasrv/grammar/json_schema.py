@@ -1,7 +1,6 @@
 """Rewrites a JSON schema so that llguidance, which follows the standard, gives it llama.cpp's meaning."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -83,7 +82,9 @@ class _Rewriter:
                 if keyword in ("allOf", "$ref"):
                     return self._rewrite([*before, *inner, *after])
                 return {"anyOf": [self._rewrite([*before, option, *after]) for option in inner]}
-        return {"allOf": [*self._joined(parts)]} if parts else True
+        rewritten = [self._plain(path, part) for path, part in parts]
+        shared = _implied_type([part for _, part in parts]) | self._object(parts)
+        return rewritten[0] | shared if len(parts) == 1 else {"allOf": [shared, *rewritten]}
 
     def _keywords(self, path: str, schema: object) -> Schema:
         if not isinstance(schema, dict):
@@ -115,28 +116,26 @@ class _Rewriter:
             _fail(f"{path}/$ref", "it refers to nothing")
         return target
 
-    def _joined(self, parts: list[tuple[str, Schema]]) -> Iterator[Schema]:
+    def _object(self, parts: list[tuple[str, Schema]]) -> Schema:
+        """The properties that any of `parts` lists, with those that are required first."""
         properties: dict[str, list[tuple[str, object]]] = {}
-        required: list[str] = []
+        required: dict[str, None] = {}
         for path, part in parts:
             for name, schema in part.get("properties", {}).items():
                 properties.setdefault(name, []).append((f"{path}/properties/{name}", schema))
             if isinstance(names := part.get("required"), list):
-                required += [name for name in names if isinstance(name, str)]
-        rewritten = [self._plain(path, part) for path, part in parts]
-        if not any(keyword in part for _, part in parts for keyword in ("type", "enum", "const")):
-            implied = (kind for _, part in parts for keyword, kind in _IMPLIED_TYPES.items() if keyword in part)
-            if kind := next(implied, None):
-                yield {"type": kind}
-        if required or any("properties" in part for _, part in parts):
-            wanted = dict.fromkeys(required)
-            order = sorted(dict.fromkeys([*properties, *wanted]), key=lambda name: name not in wanted)
-            listed = {name: self._rewrite(properties.get(name, [])) for name in order}
-            is_open = not any("properties" in part for _, part in parts) or any(
-                "additionalProperties" in part or "patternProperties" in part for part in rewritten
-            )
-            yield {"properties": listed, "required": list(wanted), "additionalProperties": is_open}
-        yield from rewritten
+                required |= dict.fromkeys(name for name in names if isinstance(name, str))
+        keywords = {keyword for _, part in parts for keyword in part}
+        if not required and "properties" not in keywords:
+            return {}
+        order = sorted(properties | required, key=lambda name: name not in required)
+        listed = {name: self._rewrite(properties.get(name, [])) for name in order}
+        is_closed = keywords & {"properties", "additionalProperties", "patternProperties"} == {"properties"}
+        return {
+            "properties": listed,
+            "required": list(required),
+            **({"additionalProperties": False} if is_closed else {}),
+        }
 
     def _plain(self, path: str, part: Schema) -> Schema:
         """All that `part` says, but for the schemas of its properties and which of them are required."""
@@ -168,6 +167,12 @@ class _Rewriter:
         if "integer" in types and "number" not in types and not part.keys() & {*_BOUNDS, "enum", "const", "multipleOf"}:
             plain |= {"minimum": -_LARGEST_INTEGER, "maximum": _LARGEST_INTEGER}
         return plain
+
+
+def _implied_type(parts: list[Schema]) -> Schema:
+    keywords = {keyword for part in parts for keyword in part}
+    implied = [{"type": kind} for keyword, kind in _IMPLIED_TYPES.items() if keyword in keywords]
+    return implied[0] if implied and not keywords & {"type", "enum", "const"} else {}
 
 
 def _check_pattern(path: str, pattern: str) -> None:

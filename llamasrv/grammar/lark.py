@@ -1,9 +1,14 @@
 """Writes a GBNF grammar in llguidance's notation, in which upper-case names are the lexer's."""
 
+from llamasrv.errors import InvalidRequestError
 from llamasrv.grammar.effort import Effort
 from llamasrv.grammar.expressions import ROOT, Call, Characters, Choice, Expression, Repeat, Rules, Tokens
 from llamasrv.grammar.lexemes import Lexeme, with_lexemes
 from llamasrv.grammar.regular import Regular
+
+_DEEPEST = 1000  # llguidance recurses, and would overflow its stack at a few thousand
+Named = tuple[Expression, bool]
+"""An expression, and whether it is the lexer's."""
 
 
 def to_lark(rules: Rules) -> str:
@@ -13,12 +18,20 @@ def to_lark(rules: Rules) -> str:
 class _Writer:
     def __init__(self, rules: Rules) -> None:
         self._effort, self._rules = Effort(), rules
-        self._names: dict[tuple[Expression, bool], str] = {}
-        self._unwritten: list[tuple[Expression, bool]] = []
-        lines = [f"start: {self._term(Call(rule=ROOT), False)}"]
-        while self._unwritten:
-            named = self._unwritten.pop()
-            lines.append(f"{self._names[named]}: {self._definition(*named)}")
+        self._names: dict[Named, str] = {}
+        self._used: list[Named] = []
+        lines, written = [f"start: {self._term(Call(rule=ROOT), False)}"], set()
+        path = [iter(self._used)]
+        while path:  # depth first, as llguidance will read it
+            if len(path) > _DEEPEST:
+                raise InvalidRequestError(f"grammar: its rules and groups lie over {_DEEPEST} deep in one another")
+            if named := next((each for each in path[-1] if each not in written), None):
+                written.add(named)
+                self._used = []
+                lines.append(f"{self._names[named]}: {self._definition(*named)}")
+                path.append(iter(self._used))
+            else:
+                path.pop()
         self.text = "\n".join(lines)
 
     def _term(self, expression: Expression, in_lexeme: bool) -> str:
@@ -31,10 +44,8 @@ class _Writer:
             case Tokens(ranges=ranges):
                 return f"<[{','.join(f'{low}-{high}' for low, high in ranges)}]>"
         named = (self._rules[expression.rule] if isinstance(expression, Call) else expression, in_lexeme)
-        if named not in self._names:
-            self._names[named] = f"{'L' if in_lexeme else 'r'}{len(self._names)}"
-            self._unwritten.append(named)
-        return self._names[named]
+        self._used.append(named)
+        return self._names.setdefault(named, f"{'L' if in_lexeme else 'r'}{len(self._names)}")
 
     def _definition(self, expression: Expression, in_lexeme: bool) -> str:
         if isinstance(expression, Lexeme | Characters | Tokens | Call):
@@ -45,7 +56,8 @@ class _Writer:
                 return '""' if most == 0 else f"{terms[0]}{{{least},{most or ''}}}"
             case Choice():
                 return " | ".join(terms)
-        return " ".join(terms).replace("/ /", "" if in_lexeme else "/ /") or '""'
+        spaced = " ".join(terms) or '""'
+        return spaced.replace("/ /", "") if in_lexeme else spaced
 
 
 def _class(characters: Characters) -> str:

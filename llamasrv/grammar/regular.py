@@ -10,6 +10,7 @@ from llamasrv.grammar.effort import Effort
 from llamasrv.grammar.expressions import Call, Characters, Choice, Expression, Repeat, Rules, Sequence
 
 _DEEPEST = 64
+_MOST_OPTIONAL = 200  # in a sequence: the lexer's time grows with their square, and has no limit
 _NOT_ASCII = 128
 _EMPTY = Sequence()
 
@@ -78,6 +79,8 @@ class Regular:
         if not all(part in self.outlines for part in expression.parts):
             return None
         parts = [self.outlines[part] for part in expression.parts]
+        if isinstance(expression, Sequence) and sum(part.may_be_empty for part in parts) > _MOST_OPTIONAL:
+            return None
         may_be_empty, first, beyond, within, is_ambiguous = isinstance(expression, Sequence), 0, 0, 0, False
         match expression:
             case Characters(ranges=ranges):

@@ -15,7 +15,7 @@ from llamasrv.grammar.lark import to_lark
 from llamasrv.grammar.triggers import Trigger
 from llamasrv.grammar.vocabulary import Tokenizer, Vocabulary
 
-MOST_CHARACTERS = 1 << 20
+MOST_CHARACTERS = 1 << 18
 _LONGEST_TRIGGER = 256
 _TOKEN, _WORD = 0, 1  # llama.cpp's types of trigger; 2 and 3 are patterns
 
