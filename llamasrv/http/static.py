@@ -1,33 +1,42 @@
-"""The files of `--path`, for a web page that uses the server."""
+"""The web page: the playground in `page/`, or the files of `--path`."""
 
 import asyncio
 import mimetypes
 from pathlib import Path
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
-from llamasrv.errors import NotSupportedError
 from llamasrv.http.service import SERVICE
 
 routes = web.RouteTableDef()
+_PLAYGROUND = Path(__file__).with_name("page")
+_PLAYGROUND_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'; "
+        "require-trusted-types-for 'script'"  # no string can become markup
+    ),
+    "X-Content-Type-Options": "nosniff",
+}
 
 
-def _read(root: Path, name: str) -> web.Response:
+def _read(root: Path, name: str, headers: dict[str, str]) -> web.Response:
     file = (root / name).resolve()
     file = (file / "index.html").resolve() if file.is_dir() else file
     if not file.is_relative_to(root.resolve()) or not file.is_file():
         raise web.HTTPNotFound
-    return web.Response(body=file.read_bytes(), content_type=mimetypes.guess_type(file)[0])
+    return web.Response(body=file.read_bytes(), content_type=mimetypes.guess_type(file)[0], headers=headers)
 
 
+@routes.get("")
 @routes.get("/{name:.*}")
 async def static_file(request: web.Request) -> web.Response:
-    config, name = request.app[SERVICE].config, request.match_info["name"]
-    if config.webui and not config.path and not name:
-        raise NotSupportedError("the built-in web page is not supported: serve a page of your own with --path")
-    if not config.webui or not config.path:
+    config, name = request.app[SERVICE].config, request.match_info.get("name", "")
+    if not config.webui:
         raise web.HTTPNotFound
+    if not name and not request.path.endswith("/"):  # the bare --api-prefix, which relative links would lose
+        return web.Response(status=307, headers={hdrs.LOCATION: f"./{request.rel_url.raw_name}/"})
+    root, headers = (config.path, {}) if config.path else (_PLAYGROUND, _PLAYGROUND_HEADERS)
     try:
-        return await asyncio.to_thread(_read, config.path, name)
+        return await asyncio.to_thread(_read, root, name, headers)
     except (OSError, ValueError):  # a name that no file can have
         raise web.HTTPNotFound from None
