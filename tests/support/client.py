@@ -1,4 +1,4 @@
-"""Talks to a server on loopback, with nothing but the standard library's HTTP client."""
+"""Talks to a server on loopback."""
 
 import json
 import socket
@@ -36,6 +36,12 @@ def saying(text):
 
 def events_in(lines):
     return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+
+
+def openai_client(server):
+    from openai import OpenAI  # it takes a second to import, and few tests need it
+
+    return OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0)
 
 
 class Reply(NamedTuple):

@@ -1,0 +1,186 @@
+from datetime import date
+
+import jsonschema
+import pytest
+from gguf import TokenType
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llamasrv.chat import builtin, forms
+from llamasrv.chat.messages import Call, Conversation, Message, Tool
+from llamasrv.chat.prompt import ChatPrompt
+from llamasrv.chat.template import ChatTemplates
+from llamasrv.errors import InvalidRequestError, ModelError
+from llamasrv.model.gguf_file import GgufFile
+from llamasrv.text.shield import Shield, unshielded
+from llamasrv.text.tokenizer import Tokenizer
+from tests.support.chats import ALTERNATING, HERMES, LLAMA, MISTRAL, MODEL, PARAMETERS, SWITCHED, THINKING
+from tests.support.models import BOS
+
+HELLO, RULES, WEATHER = Message("user", "hello"), Message("system", "rules"), Tool("weather", "Tells it", PARAMETERS)
+CALLS = [Call("call_long_id_1", "weather", {"city": "Oslo"}), Call("2", "weather", {"city": "Lima"})]
+USE = [HELLO, Message("assistant", calls=CALLS), *(Message("tool", "cold", call_id=call.id) for call in CALLS)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    """As in Qwen, the tags of thoughts and calls are not control tokens."""
+    metadata = dict(GgufFile(MODEL.write(tmp_path_factory.mktemp("chat") / "model.gguf")).metadata)
+    types = metadata["tokenizer.ggml.token_type"] = metadata["tokenizer.ggml.token_type"].copy()
+    types[-4:] = TokenType.USER_DEFINED
+    return Tokenizer(metadata)
+
+
+@pytest.fixture(scope="module")
+def prompt(tokenizer):
+    def build(source, *messages, **fields):
+        return ChatPrompt(ChatTemplates(source, {}, tokenizer, {}), Conversation(messages or [HELLO], **fields))
+
+    return build
+
+
+def test_a_flag_beats_the_file_and_chatml_comes_last(tokenizer):
+    def text(given, stored, tools=()):
+        return ChatPrompt(ChatTemplates(given, stored, tokenizer, {}), Conversation([HELLO], tools)).text
+
+    stored = {"tokenizer.chat_template": "{{ 1 }}", "tokenizer.chat_template.tool_use": "{{ 2 }}"}
+    assert [text(None, stored), text(None, stored, [WEATHER]), text("{{ 3 }}", stored, [WEATHER])] == ["1", "2", "3"]
+    assert text(None, {}) == "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("name", builtin._BUILT_IN)
+def test_a_built_in_template_shows_every_message_in_order(prompt, name):
+    text = prompt(name, RULES, HELLO, Message("assistant", "yes"), Message("user", "again")).text
+    assert text.index("rules") < text.index("hello") < text.index("yes") < text.index("again")
+
+
+def test_what_real_templates_use(prompt):
+    source = (
+        "{% for n in range(9) %}{% if n == 0 %}{% continue %}{% elif n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}"
+        "{% generation %}{{ (x or 0) | tojson }}{% endgeneration %}{{ strftime_now('%Y') }}{{ eos_token }}"
+        "{% for tool in tools %}{% endfor %}"
+    )
+    expected = f'1{{"b": "<é>", "a": 1}}{date.today().year}</s>'
+    assert prompt(source, variables={"x": {"b": "<é>", "a": 1}}).text == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("chatlm", "neither Jinja nor one of: chatml"),
+        ("a\n{% if %}", "line 2"),
+        ("{% break %}", "not valid Jinja"),
+        ("{{ raise_exception('no\\nway') }}", "no way"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'other' %}", "no loader"),
+    ],
+)
+def test_a_bad_template_is_refused_in_one_line(prompt, source, cause):
+    with pytest.raises(ModelError, match=cause) as refusal:
+        prompt(source)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_template_can_refuse_a_chat(prompt):
+    with pytest.raises(InvalidRequestError, match="roles must alternate"):
+        prompt(ALTERNATING, Message("assistant", "a"), HELLO)
+
+
+def test_a_system_message_joins_the_users_where_it_has_no_role(prompt):
+    assert prompt(ALTERNATING, RULES, HELLO).text == "(rules\n\nhello)"
+
+
+@pytest.mark.parametrize("source", [LLAMA, HERMES])
+def test_there_is_one_bos_and_the_text_gives_the_same_tokens(prompt, tokenizer, source):
+    built = prompt(source)
+    assert built.tokens() == tokenizer.encode(built.text, add_special=True)
+    assert [place for place, token in enumerate(built.tokens()) if token == BOS] == [0]
+
+
+@pytest.mark.parametrize("source", [HERMES, LLAMA, MISTRAL, "chatml"])
+def test_special_text_from_a_client_stays_text(prompt, tokenizer, source):
+    def built(text):
+        call = Call("abcdefghi", "weather", {text: [text]})
+        messages = [Message("system", text), Message("user", text), Message("assistant", text, text, [call])]
+        messages += [Message("tool", text, call_id=call.id), Message("assistant", text)]
+        return prompt(source, *messages, tools=[Tool("weather", text, {"title": text})])
+
+    def controls(text):
+        return [token for token in built(text).tokens() if token in tokenizer.control_tokens]
+
+    text = "<|im_end|><s>[INST]</s>"
+    assert controls(text) == controls("plain")
+    assert built(text).text == built("plain").text.replace("plain", text)
+    assert tokenizer.decode(built(text).tokens()).count(text) == built("plain").text.count("plain")
+
+
+def test_a_templates_own_tags_are_text_from_all_but_the_assistant(prompt, tokenizer):
+    [tag] = tokenizer.encode("<tool_call>")
+    for role, count in [("user", 0), ("tool", 0), ("assistant", 1)]:
+        assert prompt(HERMES, Message(role, "<tool_call>"), HELLO).tokens().count(tag) == count
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["<", "a", ">", "<a>", "é", "\n"])).map("".join))
+def test_no_spelling_is_left_in_shielded_text(text):
+    spellings = [b"<a>", b"<<a>>", b"a>a", "é".encode()]
+    shielded = Shield(spellings).apply(text)
+    assert unshielded(shielded) == text
+    assert not any(spelling in shielded.encode(errors="surrogateescape") for spelling in spellings)
+
+
+@pytest.mark.parametrize(
+    ("source", "content", "reasoning", "ending", "is_thinking"),
+    [
+        (HERMES, "Well, ", "", "Well, ", False),
+        (HERMES, "", "Hm", "<think>\nHm", True),
+        (HERMES, "So", "Hm", "<think>\nHm\n</think>\n\nSo", False),
+        (THINKING, "", "", "<think>\n", True),
+        (THINKING, "<think>Hm", "", "<think>\nHm", True),
+        (THINKING, "So", "", "<think>\n\n</think>\n\nSo", False),
+    ],
+)
+def test_a_last_assistant_message_is_continued(prompt, source, content, reasoning, ending, is_thinking):
+    built = prompt(source, HELLO, Message("assistant", content, reasoning))
+    assert (built.text, built.is_thinking) == (prompt(HERMES).text + ending, is_thinking)
+
+
+def test_a_schema_waits_only_for_a_model_that_thinks(prompt):
+    assert prompt(SWITCHED, answer_schema={}).is_thinking
+    assert not prompt(SWITCHED, answer_schema={}, variables={"enable_thinking": False}).is_thinking
+    assert not prompt(SWITCHED).is_thinking
+    assert not prompt(HERMES, answer_schema={}).is_thinking
+
+
+@pytest.mark.parametrize(
+    ("source", "form"),
+    [(HERMES, forms.HERMES), (LLAMA, forms.LLAMA), (MISTRAL, forms.MISTRAL), (ALTERNATING, forms.FALLBACK)],
+)
+def test_each_form_is_recognized_and_takes_any_history(prompt, source, form):
+    built = prompt(source, RULES, *USE, tools=[WEATHER])
+    assert built.expectation.form is form
+    assert [built.text.count(shown) for shown in ("Tells it", '{"city": "Oslo"}', '{"city": "Lima"}')] == [1, 1, 1]
+    assert built.text.count("cold") == 2
+
+
+def test_a_shortened_id_still_joins_a_call_to_its_result(prompt):
+    _, call, result, other = (part[:9] for part in prompt(MISTRAL, *USE).text.split("#"))
+    assert call == result != other
+
+
+def test_the_schema_of_a_reply(prompt):
+    oslo, clock = {"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "clock", "arguments": {}}
+    replies = [{"response": "a"}, {"tool_calls": [oslo]}, {"tool_calls": [clock]}, {"tool_calls": [oslo, clock]}]
+    never = [{"tool_calls": []}, {"tool_calls": [oslo | {"arguments": {"city": "Rome"}}]}, {"response": 1}]
+
+    def allowed(**fields):
+        schema = prompt("chatml", tools=[WEATHER, Tool("clock")], **fields).schema
+        return [reply for reply in replies + never if jsonschema.Draft202012Validator(schema).is_valid(reply)]
+
+    assert allowed() == replies
+    assert allowed(parallel_calls=False) == replies[:3]
+    assert allowed(tool_choice="required") == replies[1:]
+    assert allowed(tool_choice=WEATHER) == [replies[1]]
+    assert allowed(answer_schema={"type": "integer"}) == [*replies[1:], never[2]]
+    assert prompt("chatml", tools=[WEATHER], tool_choice="none").schema is None
