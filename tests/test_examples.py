@@ -24,6 +24,10 @@ def test_the_python_client(output_of):
     assert printed == "A" * 64 + "\n[64 tokens, stopped by limit]\n"
 
 
+def test_the_openai_client(output_of):
+    assert output_of(sys.executable, EXAMPLES / "chat.py", "Hello") == "A" * 64 + "\n"
+
+
 @pytest.mark.skipif(not which("curl"), reason="curl is not installed")
 def test_the_curl_client(output_of):
     completion, tokenized = map(json.loads, output_of("sh", EXAMPLES / "curl.sh").splitlines())

@@ -4,12 +4,14 @@ A reader that is written with them cannot tell where the text was cut.
 """
 
 import json
+import string
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
+_HEX_DIGITS = frozenset(string.hexdigits)
 
 
 class Cursor:
@@ -34,12 +36,16 @@ class Cursor:
         self.position += len(character)
         return character
 
-    def accept(self, literal: str) -> Reading[bool]:
+    def has(self, literal: str) -> Reading[bool]:
         for ahead, character in enumerate(literal):
             if (yield from self.peek(ahead)) != character:
                 return False
-        self.position += len(literal)
         return bool(literal)
+
+    def accept(self, literal: str) -> Reading[bool]:
+        is_next = yield from self.has(literal)
+        self.position += len(literal) * is_next
+        return is_next
 
     def span(self, belongs: Callable[[str], bool]) -> Reading[str]:
         start = self.position
@@ -106,8 +112,7 @@ class Cursor:
         return units.decode("utf-16-be", "replace")
 
     def _code_unit(self) -> Reading[bytes]:
-        end = self.position + 4
         digits = ""
-        while self.position < end and (yield from self.peek()) in set("0123456789abcdefABCDEF"):
+        while len(digits) < 4 and (yield from self.peek()) in _HEX_DIGITS:
             digits += yield from self.take()
         return bytes.fromhex(digits if len(digits) == 4 else "fffd")

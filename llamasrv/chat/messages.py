@@ -14,6 +14,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=dict)
+    is_strict: bool = False
 
     def as_json(self) -> dict[str, Any]:
         parameters = self.parameters or {"type": "object", "properties": {}}

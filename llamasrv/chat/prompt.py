@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from llamasrv.chat.constraint import ReplyGrammar, is_bound
 from llamasrv.chat.fallback import in_prose
-from llamasrv.chat.forms import ARGS, CALL_ID, FALLBACK, MISTRAL, history_for, reply_schema
+from llamasrv.chat.forms import ARGS, CALL_ID, FALLBACK, history_for
 from llamasrv.chat.messages import END_THINK, THINK, Conversation, Message
 from llamasrv.chat.reply import Expectation
 from llamasrv.chat.template import ChatTemplates
@@ -24,27 +25,27 @@ class ChatPrompt:
             chat = replace(chat, tool_choice="none")  # the answer has begun, and not as JSON
         messages = history_for(form, messages)
         self._messages, self._tools = (in_prose(messages, chat), ()) if form is FALLBACK else (messages, chat.tools)
-        self.schema = reply_schema(form, chat)
 
         text = self._render(self._messages, opens_reply=chat.opens_reply)
         is_open, is_closed = (text.rstrip().endswith(tag) for tag in (THINK, END_THINK))
         start = _start_of_reply(prefill, is_open)
-        if self.schema is not None and template.switches_thinking and not (start or is_open or is_closed):
-            start = f"{THINK}\n"  # or the schema would leave the model no room to think
-        self.is_thinking = (is_open or start.lstrip().startswith(THINK)) and END_THINK not in start
-        lead = form.lead if chat.must_call and not self.is_thinking else ""
-        self._text = text + template.shield(start, is_assistant=True) + lead if chat.opens_reply else text
+        may_think = template.switches_thinking and chat.separates_thoughts and not (start or is_open or is_closed)
+        self._lead = THINK if may_think and is_bound(form, chat) else ""  # or the grammar would leave no room for it
+        is_begun = is_open or (start + self._lead).lstrip().startswith(THINK)
+        self.is_thinking = is_begun and END_THINK not in start
+        self._text = text + template.shield(start, is_assistant=True)
+        is_free = not chat.callable_tools and chat.answer_schema is None
+        self.grammar = None if is_free else ReplyGrammar(form, chat, is_thinking=self.is_thinking)
         self.prefill = prefill.content
 
         tools = frozenset(tool.name for tool in chat.callable_tools)
         self.markers = [THINK, END_THINK]
         """The tokens that must show in the reply's text, even if they are control tokens."""
         if tools:
-            self.markers += filter(None, (form.opener, form.closer, *((CALL_ID, ARGS) if form is MISTRAL else ())))
+            self.markers += filter(None, (form.opener, form.closer, *((CALL_ID, ARGS) if form.is_named else ())))
         self.expectation = Expectation(
             form,
             tools,
-            is_json=self.schema is not None,
             has_format=chat.answer_schema is not None,
             is_single=not chat.parallel_calls,
             is_thinking=self.is_thinking,
@@ -54,10 +55,11 @@ class ChatPrompt:
 
     @property
     def text(self) -> str:
+        """As the template makes it."""
         return unshielded(self._text)
 
     def tokens(self) -> list[int]:
-        return self._tokenizer.encode_shielded(self._text)
+        return self._tokenizer.encode_shielded(self._text + self._lead)
 
     def system_length(self, tokens: Sequence[int]) -> int:
         """How many of `tokens` come before anything that the user says: the system message and the tools."""

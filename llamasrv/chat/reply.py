@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal
 
 from llamasrv.chat.cursor import Cursor, Emit, Reading
-from llamasrv.chat.forms import ANSWER_KEY, ARGS, CALL_ID, CALLS_KEY, FALLBACK, ID_LENGTH, MISTRAL, Form
+from llamasrv.chat.forms import ANSWER_KEY, ARGS, CALL_ID, CALLS_KEY, FALLBACK, ID_LENGTH, Form
 from llamasrv.chat.messages import END_THINK, THINK
 
 Kind = Literal["thought", "text", "call"]
@@ -21,8 +21,6 @@ def random_id(length: int) -> str:
 class Expectation:
     form: Form = FALLBACK
     tools: frozenset[str] = frozenset()
-    is_json: bool = False
-    """After any thought, a schema holds the reply to one JSON value."""
     has_format: bool = False
     """The client asked for its answer as JSON."""
     is_single: bool = False
@@ -90,14 +88,17 @@ class Reply:
         return call.pieces.append
 
     def _read(self) -> Reading[None]:
-        expected, cursor = self._expected, self._cursor
+        expected, form, cursor = self._expected, self._form, self._cursor
         yield from self._thought()
-        if expected.tools and expected.is_json and self._form is FALLBACK:
+        if expected.tools and form is FALLBACK:
             yield from self._wrapped()
             return
-        if expected.tools and (expected.is_json or (self._form.is_bare and not expected.is_continued)):
+        opener = form.opener if expected.tools else ""
+        if expected.tools and form.is_bare and not expected.is_continued:
             yield from self._calls_or_text(cursor.position)
-        opener = self._form.opener if expected.tools and not expected.is_json else ""
+        if expected.has_format:  # from here on, an opener would be inside one of the answer's strings
+            yield from cursor.space()
+            opener = opener if (yield from cursor.has(opener)) else ""
         while (gap := (yield from cursor.until(opener, self._say))) is not None:
             yield from self._calls_or_text(cursor.position - len(gap + opener))
 
@@ -137,7 +138,7 @@ class Reply:
         """One call or several, in an array or not. Whether there was any."""
         cursor = self._cursor
         is_array = yield from cursor.symbol("[")
-        if self._form is MISTRAL and not is_array and not self._expected.is_json:
+        if self._form.is_named and not is_array:
             return (yield from self._named_call())
         if not (yield from self._call()):
             return False

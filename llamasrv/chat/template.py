@@ -38,7 +38,10 @@ class ChatTemplate:
             name: "" if token is None else tokenizer.decode([token]) for name, token in ends.items()
         }
         self._defaults |= {"tools": None, **variables}
-        self._has_system_role = True
+        self._has_system_role, self._takes_parts = True, False
+        if _QUESTION.content not in self._try([_QUESTION]):
+            self._takes_parts = True  # those of vision models may know no other content
+            self._takes_parts = _QUESTION.content in self._try([_QUESTION])
         if not self._try([_QUESTION]):
             del self._defaults["tools"]  # most expect none when there are no tools, and a few expect no variable
         self._has_system_role = _SYSTEM.content in self._try([_SYSTEM, _QUESTION])
@@ -62,6 +65,8 @@ class ChatTemplate:
             messages = joined([replace(each, role="user") if each.role == "system" else each for each in messages])
         given = {**(variables or {}), **({"tools": [tool.as_json() for tool in tools]} if tools else {})}
         shielded = [self.shield(message.as_json(), message.role == "assistant") for message in messages]
+        if self._takes_parts:
+            shielded = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in shielded]
         own = {"messages": shielded, "add_generation_prompt": opens_reply}
         return render(self._template, self._defaults | self.shield(given) | own)
 

@@ -18,6 +18,7 @@ from llamasrv.engine.loading import LoadedModel, load_model
 from llamasrv.errors import ApiError, ModelError, UnavailableError
 from llamasrv.http.app import listen
 from llamasrv.http.service import Service
+from llamasrv.http.tasks import prepare_grammars
 from llamasrv.hub.fetch import fetch_model
 from llamasrv.logs import log
 from llamasrv.sampling.sampler import Sampler
@@ -96,6 +97,7 @@ def _load(config: Config) -> LoadedModel:
     path = config.model or fetch_model(config.hf_repo or "", config.hf_file)
     model = load_model(path, config)
     Sampler(SamplingSettings.model_validate(config.request_defaults), model.tokenizer, [], 1)  # checks --logit-bias
+    prepare_grammars(config, model)
     if config.mlock and ctypes.CDLL(None, use_errno=True).mlockall(_MCL_CURRENT | _MCL_ONFAULT):
         log.warning("unable to lock memory", error=f"{os.strerror(ctypes.get_errno())}: raise ulimit -l")
     gc.freeze()  # the compiler leaves millions of objects, and a full collection over them would stall every stream

@@ -1,16 +1,20 @@
 """What the chat routes of every protocol share: from a conversation to its tasks."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
+from llamasrv.chat.constraint import ReplyGrammar
 from llamasrv.chat.messages import END_THINK, Conversation, Tool
 from llamasrv.chat.prompt import ChatPrompt
 from llamasrv.engine.task import Task
 from llamasrv.errors import InvalidRequestError
 from llamasrv.fields import Boolean, Text
+from llamasrv.grammar.constraint import Grammar
+from llamasrv.grammar.vocabulary import Tokenizer
 from llamasrv.http.prompts import encode
 from llamasrv.http.schemas import CompletionSettings
 from llamasrv.http.service import Service
@@ -25,8 +29,22 @@ class ChatSettings(CompletionSettings):
     add_generation_prompt: Boolean = True
     reasoning_format: Literal["auto", "none", "deepseek", "deepseek-legacy"] | None = None
 
-    def conversation(self) -> Conversation:
-        raise NotImplementedError
+    _reply_grammar: ReplyGrammar | None = None
+
+    @abstractmethod
+    def conversation(self) -> Conversation: ...
+
+    def compiled(self, tokenizer: Tokenizer, preserved: Collection[int] = ()) -> Grammar | None:
+        if self._reply_grammar:
+            return self._reply_grammar.compiled(tokenizer, preserved)
+        return super().compiled(tokenizer, preserved)
+
+    def for_prompt(self, prompt: ChatPrompt, n_keep: int) -> Self:
+        changes = {"preserved_tokens": [*self.preserved_tokens, *prompt.markers], "n_keep": n_keep}
+        after = self.constrain_after or (END_THINK if prompt.is_thinking else "")
+        settings = self.model_copy(update=changes | {"constrain_after": after})
+        settings._reply_grammar = prompt.grammar
+        return settings
 
 
 def tool_named(tools: Sequence[Tool], name: str) -> Tool:
@@ -40,8 +58,13 @@ def chat_prompt(service: Service, fields: ChatSettings) -> ChatPrompt:
     chat = fields.conversation()
     if chat.must_call and not chat.tools:
         raise InvalidRequestError("tool_choice: asks for a call, but tools is empty")
+    is_own_grammar = fields.grammar not in ("", service.config.request_defaults.get("grammar"))
+    if (is_own_grammar or fields.grammar_lazy) and (chat.callable_tools or chat.answer_schema is not None):
+        raise InvalidRequestError("grammar: cannot be combined with tools or a format")
+    takes_schema = chat.answer_schema is None and not (fields.grammar_lazy or fields.constrain_after)
     chat = replace(
         chat,
+        answer_schema=fields.json_schema if takes_schema else chat.answer_schema,
         variables=chat.variables | fields.chat_template_kwargs,
         opens_reply=fields.add_generation_prompt,
         separates_thoughts=(fields.reasoning_format or service.config.reasoning_format) != "none",
@@ -54,12 +77,7 @@ def chat_prompt(service: Service, fields: ChatSettings) -> ChatPrompt:
 
 def chat_tasks(service: Service, fields: ChatSettings, prompt: ChatPrompt) -> list[Task]:
     tokens, slides = prompt.tokens(), service.config.chat_context_shift
-    changes: dict[str, Any] = {"preserved_tokens": [*fields.preserved_tokens, *prompt.markers]}
-    if prompt.schema is not None:
-        changes["json_schema"] = prompt.schema
-    if prompt.is_thinking:
-        changes["constrain_after"] = END_THINK
-    if slides and fields.n_keep >= 0:
-        changes["n_keep"] = max(fields.n_keep, prompt.system_length(tokens))
+    keeps_system = slides and fields.n_keep >= 0
+    n_keep = max(fields.n_keep, prompt.system_length(tokens)) if keeps_system else fields.n_keep
     array = encode([tokens], service.loaded.tokenizer, "messages", add_special=False)
-    return completion_tasks(service, fields.model_copy(update=changes), array[:0], [array], slides=slides)
+    return completion_tasks(service, fields.for_prompt(prompt, n_keep), array[:0], [array], slides=slides)

@@ -1,6 +1,7 @@
+import json
+from dataclasses import replace
 from datetime import date
 
-import jsonschema
 import pytest
 from gguf import TokenType
 from hypothesis import given, settings
@@ -11,11 +12,23 @@ from llamasrv.chat.messages import Call, Conversation, Message, Tool
 from llamasrv.chat.prompt import ChatPrompt
 from llamasrv.chat.template import ChatTemplates
 from llamasrv.errors import InvalidRequestError, ModelError
+from llamasrv.grammar.constraint import Constraint
 from llamasrv.model.gguf_file import GgufFile
 from llamasrv.text.shield import Shield, unshielded
 from llamasrv.text.tokenizer import Tokenizer
-from tests.support.chats import ALTERNATING, HERMES, LLAMA, MISTRAL, MODEL, PARAMETERS, SWITCHED, THINKING
-from tests.support.models import BOS
+from tests.support.chats import (
+    ALTERNATING,
+    HERMES,
+    LATER_MISTRAL,
+    LLAMA,
+    MISTRAL,
+    MODEL,
+    PARAMETERS,
+    SWITCHED,
+    THINKING,
+    tokens_of,
+)
+from tests.support.models import BOS, EOS
 
 HELLO, RULES, WEATHER = Message("user", "hello"), Message("system", "rules"), Tool("weather", "Tells it", PARAMETERS)
 CALLS = [Call("call_long_id_1", "weather", {"city": "Oslo"}), Call("2", "weather", {"city": "Lima"})]
@@ -80,6 +93,10 @@ def test_a_bad_template_is_refused_in_one_line(prompt, source, cause):
     with pytest.raises(ModelError, match=cause) as refusal:
         prompt(source)
     assert "\n" not in str(refusal.value)
+
+
+def test_a_template_that_knows_only_parts_gets_parts(prompt):
+    assert prompt("{% for m in messages %}{{ m.content[0].text }}{% endfor %}").text == "hello"
 
 
 def test_a_template_can_refuse_a_chat(prompt):
@@ -169,18 +186,72 @@ def test_a_shortened_id_still_joins_a_call_to_its_result(prompt):
     assert call == result != other
 
 
-def test_the_schema_of_a_reply(prompt):
-    oslo, clock = {"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "clock", "arguments": {}}
-    replies = [{"response": "a"}, {"tool_calls": [oslo]}, {"tool_calls": [clock]}, {"tool_calls": [oslo, clock]}]
-    never = [{"tool_calls": []}, {"tool_calls": [oslo | {"arguments": {"city": "Rome"}}]}, {"response": 1}]
+OSLO, ROME = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Rome"))
+CLOCK = '{"name": "clock", "arguments": {}}'
+
+
+def later_mistral(call):
+    name, arguments = json.loads(call).values()
+    return f"[TOOL_CALLS]{name}[CALL_ID]abcdefgh1[ARGS]{json.dumps(arguments)}"
+
+
+WRITERS = {
+    HERMES: lambda *calls: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls),
+    LLAMA: lambda *calls: "; ".join(calls).replace("arguments", "parameters"),
+    MISTRAL: lambda *calls: f"[TOOL_CALLS] [{', '.join(calls)}]",
+    LATER_MISTRAL: lambda *calls: "".join(map(later_mistral, calls)),
+    "chatml": lambda *calls: f'{{"tool_calls": [{", ".join(calls)}]}}',
+}
+
+
+def allows(built, tokenizer, text):
+    constraint = Constraint(built.grammar.compiled(tokenizer, {tokens_of(marker)[0] for marker in built.markers}))
+    for token in tokens_of(text):
+        if (mask := constraint.mask.result()) is not None and not mask[token]:
+            return False
+        if token != EOS:
+            constraint.accept(token)
+    return True
+
+
+@pytest.mark.parametrize("source", WRITERS, ids=range(5))
+def test_the_grammar_of_a_reply(prompt, tokenizer, source):
+    write, wrap = WRITERS[source], '{"response": %s}' if source == "chatml" else "%s"
+    replies = {
+        "text": wrap % '"a"',
+        "number": wrap % 1,
+        "oslo": write(OSLO),
+        "rome": write(ROME),
+        "clock": write(CLOCK),
+    }
+    if source != LLAMA:
+        replies["both"] = write(OSLO, CLOCK)
 
     def allowed(**fields):
-        schema = prompt("chatml", tools=[WEATHER, Tool("clock")], **fields).schema
-        return [reply for reply in replies + never if jsonschema.Draft202012Validator(schema).is_valid(reply)]
+        built = prompt(source, tools=[WEATHER, Tool("clock")], **fields)
+        return {name for name, text in replies.items() if allows(built, tokenizer, text)}
 
-    assert allowed() == replies
-    assert allowed(parallel_calls=False) == replies[:3]
-    assert allowed(tool_choice="required") == replies[1:]
-    assert allowed(tool_choice=WEATHER) == [replies[1]]
-    assert allowed(answer_schema={"type": "integer"}) == [*replies[1:], never[2]]
-    assert prompt("chatml", tools=[WEATHER], tool_choice="none").schema is None
+    calls = {"oslo", "clock", "both"} & replies.keys()
+    assert allowed() - {"number"} == calls | {"text"}
+    assert allowed(tool_choice="required") == calls
+    assert allowed(tool_choice="required", parallel_calls=False) == {"oslo", "clock"}
+    assert allowed(tool_choice=WEATHER) == {"oslo"}
+    assert allowed(answer_schema={"type": "integer"}) == calls | {"number"}
+    assert prompt(source, tools=[WEATHER], tool_choice="none").grammar is None
+
+
+def test_a_thought_is_free_of_the_grammar(prompt, tokenizer):
+    good, bad = WRITERS[HERMES](OSLO), WRITERS[HERMES](ROME)
+    assert allows(prompt(HERMES, tools=[WEATHER]), tokenizer, f"<think>In <tool_call> tags</think>{good}")
+    for choice in ("auto", "required"):
+        built = prompt(THINKING, tools=[WEATHER], tool_choice=choice)
+        assert allows(built, tokenizer, f"{bad}</think>\n\n{good}")
+        assert not allows(built, tokenizer, f"{good}</think>\n\n{bad}")
+
+
+def test_parameters_that_cannot_be_enforced_are_refused_only_if_that_was_promised(prompt, tokenizer):
+    odd = Tool("odd", "", {"properties": {"x": {"$ref": "elsewhere.json"}}})
+    assert prompt(HERMES, tools=[odd]).grammar.compiled(tokenizer, ()) is None
+    for fields in ({"tools": [replace(odd, is_strict=True)]}, {"tools": [odd], "tool_choice": "required"}):
+        with pytest.raises(InvalidRequestError, match="references"):
+            prompt(HERMES, **fields).grammar.compiled(tokenizer, ())

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamasrv.chat.forms import FALLBACK, HERMES, LLAMA, MISTRAL
+from llamasrv.chat.forms import FALLBACK, HERMES, LATER_MISTRAL, LLAMA, MISTRAL
 from llamasrv.chat.reply import Expectation, Reply
 
 TOOLS = frozenset({"f", "g"})
 F, G = '{"name": "f", "arguments": {"x": "}\\"</tool_call>"}}', '{"arguments": {"y": [1, {}]}, "name": "g"}'
 CALL_F, CALL_G = ("f", '{"x": "}\\"</tool_call>"}'), ("g", '{"y": [1, {}]}')
 PLAIN, OPEN = Expectation(), Expectation(is_thinking=True)
-IN_HERMES, IN_LLAMA, IN_MISTRAL = (Expectation(form, TOOLS) for form in (HERMES, LLAMA, MISTRAL))
-WRAPPED = Expectation(FALLBACK, TOOLS, is_json=True)
+IN_HERMES, IN_LLAMA, IN_LATER, IN_MISTRAL = (Expectation(f, TOOLS) for f in (HERMES, LLAMA, LATER_MISTRAL, MISTRAL))
+WRAPPED = Expectation(FALLBACK, TOOLS)
 UNCHANGED = object()
 
 CASES = [
@@ -37,18 +37,18 @@ CASES = [
     (IN_HERMES, 'a <tool_call> {"name": "unknown", "arguments": {}}</tool_call>', UNCHANGED),
     (IN_HERMES, f"Write <tool_call> and then {F} <tool_", UNCHANGED),
     (Expectation(HERMES, TOOLS, is_single=True), f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call>", [CALL_F]),
-    (Expectation(HERMES, TOOLS, is_json=True), F, [CALL_F]),
-    (Expectation(HERMES, TOOLS, is_json=True), '{"name": "Ann", "age": "<tool_call>"}', UNCHANGED),
+    (Expectation(HERMES, TOOLS, has_format=True), f"<tool_call>{F}", [CALL_F]),
+    (Expectation(HERMES, TOOLS, has_format=True), f'["<tool_call>{F}"]', UNCHANGED),
     (IN_LLAMA, ' {"type": "function", "name": "f", "parameters": {}}; ' + G, [("f", "{}"), CALL_G]),
     (IN_LLAMA, f"a <|python_tag|>{F}", [("text", "a"), CALL_F]),
     (IN_LLAMA, f" <|python_tag|>{F}", [CALL_F]),
     (IN_LLAMA, ' {"name": "f", "age": 3}', UNCHANGED),
     (IN_LLAMA, " [1, 2] are numbers", UNCHANGED),
     (IN_MISTRAL, f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', [CALL_F, CALL_G]),
-    (IN_MISTRAL, '[TOOL_CALLS]f[CALL_ID]abc[ARGS]{}[TOOL_CALLS]g[ARGS]{"y": 1}', [("f", "{}"), ("g", '{"y": 1}')]),
+    (IN_LATER, '[TOOL_CALLS]f[CALL_ID]abc[ARGS]{}[TOOL_CALLS]g[ARGS]{"y": 1}', [("f", "{}"), ("g", '{"y": 1}')]),
     (WRAPPED, f'{{"tool_calls": [{F}, {G}]}}', [CALL_F, CALL_G]),
     (WRAPPED, '{ "response" : "a\\n\\"\\u00e9\\ud83d\\ude42\\ud83d!"}', [("text", 'a\n"é🙂\ufffd!')]),
-    (Expectation(FALLBACK, TOOLS, is_json=True, has_format=True), '{"response": {"a": 1}}', [("text", '{"a": 1}')]),
+    (Expectation(FALLBACK, TOOLS, has_format=True), '{"response": {"a": 1}}', [("text", '{"a": 1}')]),
 ]
 
 

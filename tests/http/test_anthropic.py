@@ -79,7 +79,9 @@ def test_a_call_that_is_cut_short_has_no_input(chat_server, say):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
-@pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
+@pytest.mark.parametrize(
+    "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "weather"}]
+)
 @pytest.mark.parametrize(("thinking", "kinds"), [("adaptive", ["thinking", "tool_use"]), ("disabled", ["tool_use"])])
 def test_a_call_can_be_forced(chat_server, say, choice, thinking, kinds):
     say("no</think>" + "}" * 99)

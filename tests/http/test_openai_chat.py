@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.chats import HERMES, LLAMA, MISTRAL, PARAMETERS, SWITCHED, THINKING
+from tests.support.chats import HERMES, LATER_MISTRAL, LLAMA, MISTRAL, PARAMETERS, SWITCHED, THINKING
 from tests.support.client import openai_client
 
 ROUTE = "/v1/chat/completions"
@@ -117,7 +117,7 @@ def test_variables_come_from_the_flag_and_then_the_request(chat_server):
         (HERMES, f"<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>\n{CLOCK}\n</tool_call>"),
         (LLAMA, f"<|python_tag|>{OSLO}; {CLOCK}".replace("arguments", "parameters")),
         (MISTRAL, f"[TOOL_CALLS][{OSLO}, {CLOCK}]"),
-        (MISTRAL, '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]clock[ARGS]{}'),
+        (LATER_MISTRAL, '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]clock[ARGS]{}'),
         ("chatml", f'{{"tool_calls": [{OSLO}, {CLOCK}]}}'),
     ],
     ids=["hermes", "llama", "mistral", "later-mistral", "fallback"],
@@ -161,9 +161,16 @@ def test_response_format(chat_server, say):
     assert ask(chat_server(), response_format={"type": "json_object"}).message.content == '{"any": ["key"]}'
 
 
+def test_a_grammar_or_schema_of_llamacpps_waits_for_the_thought(chat_server, say):
+    say("hm</think>free")
+    for fields in ({"grammar": 'root ::= "7"'}, {"json_schema": {"const": 7}}):
+        message = ask(chat_server(THINKING), extra_body=fields).message
+        assert (message.reasoning_content, message.content) == ("hm", "7")
+
+
 def test_a_format_leaves_tools_free_to_be_called(chat_server, say):
     fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
-    say(OSLO)
+    say(f"<tool_call>{OSLO}</tool_call>")
     assert calls_of(ask(chat_server(), **fields)) == BOTH[:1]
     say('{"name": "Ann"}')
     assert ask(chat_server(), **fields).message.content == '{"name": "Ann"}'

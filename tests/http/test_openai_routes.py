@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.client import byte_tokens, openai_client, saying
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
 ASK = {"model": "any", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 

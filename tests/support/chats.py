@@ -41,6 +41,10 @@ MISTRAL = """\
 {% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}#{{ m.tool_calls[0].id }}
 {%- elif m.role == 'tool' %}{{ m.content }}#{{ m.tool_call_id }}
 {%- else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"""
+LATER_MISTRAL = MISTRAL.replace(
+    "[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}",
+    "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+)
 
 ALTERNATING = """\
 {% for m in messages %}

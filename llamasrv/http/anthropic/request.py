@@ -85,6 +85,7 @@ class _Tool(Fields):
     name: ToolName
     description: Text = ""
     input_schema: Schema = {}  # noqa: RUF012
+    strict: Boolean = False
 
     @model_validator(mode="after")
     def _refuse_built_in(self) -> "_Tool":
@@ -123,7 +124,7 @@ class MessagesRequest(ChatSettings):
 
     def conversation(self) -> Conversation:
         system = [Message("system", text)] if (text := _text_of(self.system)) else []
-        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        tools = [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
         kind, output = self.tool_choice.type, self.output_config.format or self.output_format
         return Conversation(
             system + [message for turn in self.messages for message in turn.messages()],

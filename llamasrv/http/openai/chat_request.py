@@ -1,6 +1,5 @@
 """The fields of OpenAI's chat requests."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -9,7 +8,9 @@ from llamasrv.chat.messages import Call, Conversation, Message, Role, Schema, To
 from llamasrv.errors import InvalidRequestError, NotSupportedError
 from llamasrv.fields import Boolean, Fields, Integer, Text
 from llamasrv.http.chats import MOST_MESSAGES, MOST_TOOLS, ChatSettings, ToolName, tool_named
+from llamasrv.http.json_text import parse_object
 from llamasrv.http.openai.answers import OpenAiSettings
+from llamasrv.text.tokenizer import to_utf8
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool", "ipython": "tool"}
 _MEDIA = ("image_url", "input_audio", "input_video", "video_url", "file")
@@ -32,9 +33,11 @@ def _text_of_parts(content: Any) -> Any:
 
 def _parsed(arguments: Any) -> Any:
     """Templates expect an object. A call that was cut short comes back as it was written."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        return parse_object(to_utf8(arguments or "{}"))
+    except InvalidRequestError:
         return arguments
 
 
@@ -71,6 +74,10 @@ class _Function(Fields):
     name: ToolName
     description: Text = ""
     parameters: Schema = {}  # noqa: RUF012
+    strict: Boolean = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
 
 
 class _Tool(Fields):
@@ -95,7 +102,7 @@ class _ResponseFormat(_NamedSchema):
         given = self.given if self.json_schema.given is None else self.json_schema.given
         if self.type == "json_schema" and given is None:
             raise InvalidRequestError("response_format.json_schema.schema: Field required")
-        return None if self.type == "text" else given or {"type": "object", "additionalProperties": True}
+        return None if self.type == "text" else given or {}
 
 
 class ChatRequest(ChatSettings, OpenAiSettings):
@@ -119,7 +126,7 @@ class ChatRequest(ChatSettings, OpenAiSettings):
         return data
 
     def conversation(self) -> Conversation:
-        tools = [Tool(tool.function.name, tool.function.description, tool.function.parameters) for tool in self.tools]
+        tools = [tool.function.tool() for tool in self.tools]
         choice, effort = self.tool_choice, self.reasoning_effort
         return Conversation(
             [message.message() for message in self.messages],
