@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llamasrv.errors import InvalidRequestError
 from llamasrv.grammar.effort import Effort
+from llamasrv.grammar.faults import DEAD_END, explained
 from llamasrv.grammar.triggers import Trigger, Wait
 from llamasrv.grammar.vocabulary import Vocabulary
 
@@ -16,15 +17,13 @@ Mask = NDArray[np.bool_]
 
 # Otherwise, where the text is certain, only the tokenizer's own spelling of it would be allowed.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_LIMITS = LLParserLimits(  # each comes to a second or two
-    max_items_in_row=50_000,
-    initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=10_000_000,
-    step_max_items=20_000_000,
+_LIMITS = LLParserLimits(  # wider than its own, which a grammar parsed by character would pass
+    max_items_in_row=4_000,
+    initial_lexer_fuel=4_000_000,
+    step_lexer_fuel=4_000_000,
+    step_max_items=10_000_000,
     verbose_errors=False,
 )
-_LONGEST_FAULT = 300
-_DEAD_END = "it allows none of the model's tokens"
 _THREADS = ThreadPoolExecutor(1024, "mask")  # they start when needed, so a quick mask never waits behind a slow one
 
 
@@ -51,14 +50,13 @@ class Grammar:
     def mask(self, matcher: LLMatcher) -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            fault = matcher.get_error().removesuffix("<non-verbose/>").strip()[:_LONGEST_FAULT]
-            raise InvalidRequestError(f"{self._field}: {_DEAD_END if fault.startswith('NoExtension') else fault}")
+            raise InvalidRequestError(f"{self._field}: {explained(matcher.get_error())}")
         mask = np.unpackbits(bits, count=self.vocabulary.size, bitorder="little").view(np.bool_)
         for token in self._preserved:
             mask[token] = self._allows(matcher, [token])
         mask[self.vocabulary.end_tokens] |= matcher.is_accepting()
         if not mask.any():
-            raise InvalidRequestError(f"{self._field}: {_DEAD_END}")
+            raise InvalidRequestError(f"{self._field}: {DEAD_END}")
         return mask
 
     def mask_while(self, wait: Wait, matcher: LLMatcher) -> Mask | None:

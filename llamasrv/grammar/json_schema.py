@@ -1,6 +1,7 @@
 """Rewrites a JSON schema so that llguidance, which follows the standard, gives it llama.cpp's meaning."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -8,9 +9,12 @@ from llguidance import LLMatcher
 
 from llamasrv.errors import InvalidRequestError
 from llamasrv.grammar.effort import Effort, OverspentError
+from llamasrv.grammar.faults import explained
 
 Schema = dict[str, Any]
 _MOST_EFFORT = 1_000_000
+_DEEPEST = 1500  # llguidance recurses along references, and would overflow its stack at twice this
+_WIDEST = 4096  # its time grows with the square of a list's length
 _LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"}
 _LARGEST_INTEGER = 10**15 - 1  # so that digits cannot go on for ever
 _FORMATS = {
@@ -23,11 +27,12 @@ _IMPLIED_TYPES = {
     **dict.fromkeys(("items", "prefixItems"), "array"),
     **dict.fromkeys(("pattern", "format"), "string"),
 }
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("properties", "patternProperties"), (dict,)),
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems", "enum"), (list,)),
-    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "multipleOf"), (int, float)),
+    **dict.fromkeys((*_COUNTS, "multipleOf"), (int, float)),
     **dict.fromkeys(_BOUNDS, (int, float, bool)),
     **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
     **{"type": (str, list), "items": (dict, list, bool), "additionalProperties": (dict, bool)},
@@ -38,8 +43,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
 
 def schema_to_lark(schema: Schema) -> str:
     try:
-        rewriter = _Rewriter(schema or {"type": "object"})
-        return f"start: %json {json.dumps(rewriter.rewritten() | {'x-guidance': _LAYOUT}, allow_nan=False)}"
+        return f"start: %json {''.join(_Rewriter(schema or {'type': 'object'}).text())}"
     except (RecursionError, OverspentError):
         raise InvalidRequestError("json_schema: it is too large or too deep, or it combines with itself") from None
     except ValueError:
@@ -56,12 +60,28 @@ class _Rewriter:
         self._numbers: dict[str, int] = {}
         self._unwritten: list[tuple[str, object]] = []
 
-    def rewritten(self) -> Schema:
+    def text(self) -> Iterator[str]:
         result, definitions = self._rewrite([("#", self._root)]), {}
         while self._unwritten:
             reference, target = self._unwritten.pop()
             definitions[self._numbers[reference]] = self._rewrite([(reference, target)])
-        return {"allOf": [result], "$defs": definitions}
+        if sum(map(self._reference_depth, [result, *definitions.values()])) > _DEEPEST:
+            raise OverspentError
+        whole = {"allOf": [result], "$defs": definitions, "x-guidance": _LAYOUT}
+        for piece in json.JSONEncoder(allow_nan=False).iterencode(whole):
+            self._effort.spend(2 + len(piece) // 4)
+            yield piece
+
+    def _reference_depth(self, value: object, key: object = None) -> int:
+        """How deep the deepest reference lies, or 0. No chain of references is longer than the sum of these."""
+        if not isinstance(value, dict | list):
+            return int(key == "$ref")
+        self._effort.spend(1 + len(value))
+        if len(value) > _WIDEST and key != "enum":
+            raise OverspentError
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        deepest = max((self._reference_depth(inner, name) for name, inner in items), default=0)
+        return deepest and deepest + 1
 
     def _rewrite(self, given: list[tuple[str, object]]) -> Schema | bool:
         """A schema for the values that meet all of those `given`, each of which comes with its path."""
@@ -162,6 +182,7 @@ class _Rewriter:
                 plain = {"minItems": len(part[keyword])} | plain | {"items": False}
         if part.get("format") in _FORMATS:
             plain["format"] = _FORMATS[part["format"]]
+        plain |= {name: int(part[name]) for name in _COUNTS if name in part and part[name] % 1 == 0}
         if "pattern" in part:
             _check_pattern(f"{path}/pattern", part["pattern"])
         if "integer" in types and "number" not in types and not part.keys() & {*_BOUNDS, "enum", "const", "multipleOf"}:
@@ -178,4 +199,4 @@ def _implied_type(parts: list[Schema]) -> Schema:
 def _check_pattern(path: str, pattern: str) -> None:
     """llguidance would refuse a bad one too, but not say where it is."""
     if fault := LLMatcher.validate_grammar(f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"):
-        _fail(path, fault)
+        _fail(path, explained(fault))

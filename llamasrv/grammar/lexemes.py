@@ -8,13 +8,15 @@ characters, which are always safe.
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count, pairwise
+from operator import or_
 
 from llamasrv.grammar.effort import Effort, OverspentError
 from llamasrv.grammar.expressions import ROOT, Call, Choice, Expression, Repeat, Rules, Sequence, Tokens
 from llamasrv.grammar.regular import Outline, Regular
 
-_MOST_EFFORT = 2_000_000
+_MOST_EFFORT = 1_000_000
 _ANY_TOKEN = 1 << 129
 _TOKENS = Outline(False, _ANY_TOKEN, 0, _ANY_TOKEN)
 Points = frozenset[int]
@@ -44,6 +46,7 @@ class _Automaton:
         self._rules = {name: self._marked(body) for name, body in regular.rules.items()}
         self._skips: dict[int, list[int]] = defaultdict(list)
         self._steps: dict[int, tuple[Lexeme, int]] = {}
+        self._following: dict[int, int] = {}
         self._ends = {name: (next(self._points), next(self._points)) for name in self._rules}
         for name, body in self._rules.items():
             self._link(body, *self._ends[name])
@@ -132,8 +135,10 @@ class _Automaton:
         return has_split
 
     def _is_unsafe(self, whole: Expression, contested: int, after: int) -> bool:
-        _, first, beyond, _ = self._outline(whole)
+        _, first, beyond, *_ = self._outline(whole)
         if whole.parts and first & contested:
             return True
-        followers = self._expected(frozenset([after])) if beyond else []
-        return any(beyond & self._outline(lexeme.whole).first for lexeme, _ in followers)
+        if beyond and after not in self._following:
+            firsts = (self._outline(lexeme.whole).first for lexeme, _ in self._expected(frozenset([after])))
+            self._following[after] = reduce(or_, firsts, 0)
+        return bool(beyond and beyond & self._following[after])

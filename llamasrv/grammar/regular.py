@@ -10,7 +10,7 @@ from llamasrv.grammar.effort import Effort
 from llamasrv.grammar.expressions import Call, Characters, Choice, Expression, Repeat, Rules, Sequence
 
 _DEEPEST = 64
-_MOST_OPTIONAL = 200  # in a sequence: the lexer's time grows with their square, and has no limit
+_MOST_OPTIONAL = 200  # in a row: the lexer's time grows with their square, and has no limit
 _NOT_ASCII = 128
 _EMPTY = Sequence()
 
@@ -23,6 +23,8 @@ class Outline(NamedTuple):
     beyond: int
     """What can carry a match on after a point at which it could have ended."""
     within: int
+    optional: int = 0
+    """If it may be empty: how many optional parts it has in a row."""
 
 
 class Regular:
@@ -79,15 +81,14 @@ class Regular:
         if not all(part in self.outlines for part in expression.parts):
             return None
         parts = [self.outlines[part] for part in expression.parts]
-        if isinstance(expression, Sequence) and sum(part.may_be_empty for part in parts) > _MOST_OPTIONAL:
-            return None
         may_be_empty, first, beyond, within, is_ambiguous = isinstance(expression, Sequence), 0, 0, 0, False
+        optional = max((part.optional for part in parts), default=0)
         match expression:
             case Characters(ranges=ranges):
                 for low, high in ranges:
                     first = within = first | (2 << min(high, _NOT_ASCII)) - (1 << min(low, _NOT_ASCII))
             case Repeat(least=least, most=most):
-                may_be_empty, first, beyond, within = parts[0]
+                may_be_empty, first, beyond, within, _ = parts[0]
                 if most != 1:
                     is_ambiguous = bool(beyond & first)
                     beyond |= first if may_be_empty or least != most else 0
@@ -99,15 +100,19 @@ class Regular:
                     may_be_empty |= part.may_be_empty
                     first, beyond, within = first | part.first, beyond | part.beyond, within | part.within
             case Sequence():
+                optional = 0
                 for part in parts:
                     self._effort.spend()
                     is_ambiguous |= bool((beyond | first * may_be_empty) & part.first)
                     beyond = part.beyond | (beyond | part.first * bool(within)) * part.may_be_empty
                     first, within = first | part.first * may_be_empty, within | part.within
                     may_be_empty &= part.may_be_empty
+                    optional = optional + part.optional if part.optional else 0
+                    if optional > _MOST_OPTIONAL:
+                        return None
             case _:
                 return None
-        return Outline(may_be_empty, first, within if is_ambiguous else beyond, within)
+        return Outline(may_be_empty, first, within if is_ambiguous else beyond, within, max(optional, 1) * may_be_empty)
 
 
 def _clear_of_cycles(needs: Mapping[str, Collection[str]], effort: Effort) -> Iterator[str]:

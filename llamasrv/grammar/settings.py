@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from llamasrv.errors import InvalidRequestError, NotSupportedError
 from llamasrv.fields import Boolean, Fields, Integer, Text
@@ -35,15 +35,15 @@ class GrammarSettings(Fields):
     grammar_triggers: list[GrammarTrigger] = Field([], max_length=64, fail_fast=True)
     constrain_after: Text = Field("", max_length=_LONGEST_TRIGGER)
 
-    @model_validator(mode="after")
-    def _refuse_two_constraints(self) -> Self:
-        if self.grammar and self.json_schema is not None:
-            raise ValueError("grammar, json_schema: only one can be given")
-        return self
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.grammar) or self.json_schema is not None
 
     def compiled(self, tokenizer: Tokenizer, preserved: Collection[int] = ()) -> Grammar | None:
-        if not self.grammar and self.json_schema is None:
+        if not self.is_constrained:
             return None
+        if self.grammar and self.json_schema is not None:
+            raise InvalidRequestError("grammar: only one constraint can apply, and there is a JSON schema too")
         vocabulary = vocabulary_of(tokenizer)
         triggers = self._triggers(vocabulary.size)
         if self.json_schema is not None:

@@ -3,14 +3,12 @@
 from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import ValidationError
 
 from llamasrv.config import Config
 from llamasrv.engine.generation import Generation, Limits
 from llamasrv.engine.loading import LoadedModel
 from llamasrv.engine.task import Task
 from llamasrv.errors import ContextExceededError, InvalidRequestError, TooLargeError
-from llamasrv.fields import describe
 from llamasrv.grammar.constraint import Constraint
 from llamasrv.grammar.settings import GrammarSettings, vocabulary_of
 from llamasrv.http.json_text import to_json
@@ -21,6 +19,7 @@ from llamasrv.sampling.sampler import Sampler
 from llamasrv.sampling.settings import RANDOM_SEED
 
 Settings = TypeVar("Settings", bound=CompletionSettings)
+Constrained = TypeVar("Constrained", bound=GrammarSettings)
 _UNTIL_FULL = -2
 _CONSTRAINTS = {"grammar", "json_schema"}
 _MOST_REPEATED_BYTES = 256 << 20  # every answer repeats its prompt and its settings
@@ -30,21 +29,23 @@ def with_defaults(service: Service, schema: type[Settings], body: dict[str, Any]
     given = {name: value for name, value in body.items() if value is not None}
     if type(given.get("logprobs")) is int:  # OpenAI's name for it
         given.setdefault("n_probs", given["logprobs"])
-    defaults = service.config.request_defaults
-    if given.get("grammar") == "":
-        del given["grammar"]
-    if given.keys() & _CONSTRAINTS:
-        defaults = {name: value for name, value in defaults.items() if name not in _CONSTRAINTS}
+    defaults = {name: value for name, value in service.config.request_defaults.items() if name not in _CONSTRAINTS}
     return schema.model_validate(defaults | given)
+
+
+def _with_default_constraint(config: Config, settings: Constrained) -> Constrained:
+    """It comes last, since a route may give a request a schema."""
+    if settings.is_constrained:
+        return settings
+    return settings.model_copy(
+        update={name: config.request_defaults[name] for name in _CONSTRAINTS & config.request_defaults.keys()}
+    )
 
 
 def prepare_grammars(config: Config, model: LoadedModel) -> None:
     """For start-up: index the vocabulary, which holds the GIL, and check the constraint that flags give."""
     vocabulary_of(model.tokenizer)
-    try:
-        GrammarSettings.model_validate(config.request_defaults).compiled(model.tokenizer)
-    except ValidationError as error:
-        raise InvalidRequestError(describe(error)) from None
+    _with_default_constraint(config, GrammarSettings.model_validate({})).compiled(model.tokenizer)
 
 
 def token_limit(service: Service, settings: CompletionSettings) -> int:
@@ -77,7 +78,9 @@ def reported_settings(service: Service, settings: CompletionSettings) -> dict[st
         "n_ctx": window,
         "model": service.model_name,
         "n_discard": 0,
-        **settings.model_dump(include={"grammar", "grammar_lazy", "grammar_triggers"}),
+        **_with_default_constraint(service.config, settings).model_dump(
+            include={"grammar", "grammar_lazy", "grammar_triggers"}
+        ),
         "lora": [{"id": index, "scale": scale} for index, scale in enumerate(adapter_scales(service, settings.lora))],
     }
 
@@ -111,7 +114,7 @@ def completion_tasks(
     if (copies * len(prompts) - 1) * shared_bytes + (copies - 1) * own_bytes > _MOST_REPEATED_BYTES:
         raise TooLargeError(f"prompt, n_cmpl: the answers would repeat over {_MOST_REPEATED_BYTES >> 20} MiB of input")
     preserved = {tokens[0] for text in settings.preserved_tokens if len(tokens := model.tokenizer.encode(text)) == 1}
-    grammar = settings.compiled(model.tokenizer, preserved)
+    grammar = _with_default_constraint(service.config, settings).compiled(model.tokenizer, preserved)
     tasks: list[Task] = []
     for own in prompts:
         prompt = np.concatenate([system, own])

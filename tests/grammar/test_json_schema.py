@@ -31,6 +31,15 @@ def test_any_way_through_the_masks_gives_a_valid_value(case):
     assert ended
 
 
+def chain(length):
+    links = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"const": 1}}}
+
+
+def test_a_long_chain_of_references_is_followed():
+    assert accepts(compiled(json_schema=chain(370)), '{"a":' * 370 + "1" + "}" * 370)
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
@@ -46,7 +55,10 @@ def test_any_way_through_the_masks_gives_a_valid_value(case):
         ({"enum": []}, "Unsatisfiable"),
         ({"$ref": "#"}, "json_schema"),
         ({"allOf": [{"$ref": "#"}, {"type": "object"}]}, "combines with itself"),
-        ({"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 1}]}] * 40}, "too large"),
+        ({"allOf": [{"anyOf": [{"description": "a"}, {"const": "a" * 999}]}] * 40}, "too large"),
+        ({"const": [0] * 5000}, "too large"),
+        (chain(2000), "too deep"),
+        ({"minLength": -1}, "^json_schema: Expected positive integer for 'minLength', got -1$"),
     ],
     ids=lambda value: str(value)[:40],
 )

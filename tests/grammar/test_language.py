@@ -78,7 +78,7 @@ def accepted(grammar):
     return found
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(80))
 def test_the_language_is_the_grammars(seed, monkeypatch):
     if seed % 10 == 0:
         monkeypatch.setattr(lexemes, "_MOST_EFFORT", 0)

@@ -90,6 +90,14 @@ def test_a_requests_constraint_replaces_that_of_the_flags(serve, flags):
     assert [server.complete(**own)["content"] for own in owns] == ["1", "1", "2", "3"]
 
 
+def test_a_chats_format_replaces_the_grammar_of_the_flags_but_not_its_own(serve):
+    server = serve("--grammar", 'root ::= "1"', "--chat-template", "chatml")
+    schema = {"type": "json_schema", "json_schema": {"name": "two", "schema": {"const": 2}}}
+    chat = {"messages": [{"role": "user", "content": "a"}], "response_format": schema}
+    assert server.post("/v1/chat/completions", **chat)["choices"][0]["message"]["content"] == "2"
+    assert "only one" in server.request("/v1/chat/completions", chat | {"grammar": 'root ::= "3"'}).refusal(400)
+
+
 @pytest.mark.parametrize("defaults", [{"grammar": "root ::= ("}, {"grammar": 'root ::= "a"', "json_schema": {}}])
 def test_the_constraint_of_the_flags_can_be_checked_at_the_start(server, defaults):
     with pytest.raises(InvalidRequestError, match="grammar"):

@@ -86,6 +86,7 @@ SCHEMAS = [
     Case({"properties": {"a": {}}}, ['{"a":1}'], ['{"b":1}'], False),
     Case({"type": "object", "required": ["a"]}, ['{"a":1,"c":2}'], ["{}"], False),
     Case({"properties": _A, "oneOf": [{"properties": _B}]}, ['{"a":1,"b":null}'], ['{"c":1}'], False),
+    Case({"type": "string", "maxLength": 1.0}, ['"a"'], ['"ab"'], False),
     Case({"type": "number", "minimum": 0.5, "maximum": 1}, ["0.75"], ["0.25"], False),
     Case({"pattern": r"\-\d"}, ['"a-1b"'], ['"-a"', '"-٣"'], False),
     Case({"patternProperties": {"^x": {"const": 1}}, "additionalProperties": False}, ['{"xa":1}'], ['{"a":1}'], False),

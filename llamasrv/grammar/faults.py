@@ -1,0 +1,17 @@
+"""llguidance's errors, for a user who has never seen the grammar that it was given."""
+
+import re
+
+DEAD_END = "it allows none of the model's tokens"
+_LONGEST = 300
+_PLACE_AND_SOURCE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n( *\d+ \||<non-verbose/>).*", re.DOTALL
+)
+
+
+def explained(error: str) -> str:
+    if error.startswith("NoExtension"):
+        return DEAD_END
+    if "recursion limit exceeded" in error:
+        return "it is nested too deeply"
+    return _PLACE_AND_SOURCE.sub("", error).strip()[:_LONGEST]
