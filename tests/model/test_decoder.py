@@ -2,14 +2,20 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from llamasrv.config import Config
 from llamasrv.errors import ModelError
 from llamasrv.model.decoder import build_decoder
 from llamasrv.model.gguf_file import GgufFile
 from llamasrv.model.rope import RopeOverrides
+from llamasrv_kernels.plan import Attention
 from tests.support import models
 from tests.support.models import TinyModel
 
 PLAIN = 10000 ** -(np.arange(8) / 8)
+LONG_ROPE = {
+    "settings": {"rope.scaling.original_context_length": 128},
+    "tensors": {"rope_factors_short.weight": np.full(8, 2), "rope_factors_long.weight": np.full(8, 5)},
+}
 
 
 def decoder(tmp_path, overrides=None, **changes):
@@ -27,10 +33,31 @@ def decoder(tmp_path, overrides=None, **changes):
         ({"settings": {"rope.dimension_count": 4}}, [1, 0.01]),
         ({"tensors": {"rope_freqs.weight": np.arange(1, 9)}}, PLAIN / np.arange(1, 9)),
         ({"settings": {"rope.scale_linear": 2.0}, "overrides": RopeOverrides(100, 0.1)}, PLAIN**0.5 / 10),
+        ({"settings": {"rope.scale_linear": 2.0}, "overrides": RopeOverrides(scale=0.1, scaling="none")}, PLAIN),
+        (LONG_ROPE, PLAIN / 5),
+        (LONG_ROPE | {"overrides": RopeOverrides.of(Config(ctx_size=129))}, PLAIN / 5),
+        (LONG_ROPE | {"overrides": RopeOverrides.of(Config(ctx_size=512, parallel=4))}, PLAIN / 2),
     ],
 )
 def test_rope_frequencies(tmp_path, changes, expected):
     np.testing.assert_allclose(decoder(tmp_path, **changes).plan.heads.frequencies, expected)
+
+
+def test_yarn_by_flags_equals_yarn_in_the_file_and_lengthens_the_context(tmp_path):
+    settings = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+    flags = RopeOverrides.of(Config(rope_scaling="yarn", rope_freq_scale=0.25, yarn_orig_ctx=256))
+    by_file, by_flags = decoder(tmp_path, settings=settings), decoder(tmp_path, flags)
+    assert by_flags.plan.heads == by_file.plan.heads != decoder(tmp_path).plan.heads
+    assert (by_file.trained_context, by_flags.trained_context) == (512, 1024)
+
+
+@pytest.mark.parametrize(("architecture", "layers", "windows"), [("gemma2", 46, [9, 0]), ("gemma3", 62, [9] * 5 + [0])])
+def test_the_largest_gemmas_scale_scores_by_their_width(tmp_path, architecture, layers, windows):
+    model = {"architecture": architecture, "heads": 2, "feed_forward": 32, "settings": {"attention.sliding_window": 9}}
+    operations = decoder(tmp_path, layers=layers, **model).plan.operations
+    attention = [op for op in operations if isinstance(op, Attention)]
+    assert [op.window for op in attention] == (windows * layers)[:layers]
+    assert [op.scale for op in attention] == pytest.approx([32**-0.5] * layers)
 
 
 def test_older_files_leave_out_the_head_size_and_the_key_heads(tmp_path):
@@ -48,6 +75,12 @@ def test_tied_embeddings_are_held_once(tmp_path):
     [
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported"),
         ({"settings": {"expert_count": 8}}, "llama.expert_used_count is missing"),
+        ({"architecture": "bert"}, "architecture 'bert' is not supported"),
+        ({"architecture": "qwen3", "settings": {"attention.causal": False}}, "encoder models are not supported"),
+        ({"architecture": "qwen2", "experts": 4}, "qwen2 architecture has no mixture of experts"),
+        ({"experts": 4, "experts_used": 5}, "cannot use 5 of 4 experts"),
+        ({"experts": 4, "settings": {"expert_count": 2**31 - 1}}, "ffn_gate_inp.weight has the shape"),
+        ({"experts": 4, "merged_experts": False, "tensors": {"blk.1.ffn_up.3.weight": None}}, "up.3.weight is missing"),
         ({"settings": {"block_count": None}}, "llama.block_count is missing"),
         ({"settings": {"block_count": 0}}, "llama.block_count must be a whole number"),
         ({"settings": {"block_count": 2**31 - 1}}, "tensor blk.2.attn_norm.weight is missing"),
