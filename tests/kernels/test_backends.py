@@ -25,7 +25,6 @@ FLOAT_MODELS = {
     "odd heads to norm": TinyModel(**FLOAT, architecture="qwen3", heads=3, key_heads=1, head_size=10),
     "an odd width to center": TinyModel(**FLOAT, architecture="starcoder2", width=50),
     "odd experts, all used": TinyModel(**FLOAT, width=50, feed_forward=77, experts=3, experts_used=3),
-    **FAMILY_MODELS,
 }
 QUANTIZED_MODELS = {
     "Q8_0": TinyModel(tied=True),
@@ -35,7 +34,7 @@ QUANTIZED_MODELS = {
 MIXED_EXPERTS = TinyModel(layers=1, experts=4, merged_experts=False, types={"1": Type.Q4_0, "2": Type.F16})
 QUANTIZED_MODELS["mixed experts, all used"] = replace(MIXED_EXPERTS, experts_used=4)
 QUANTIZED_MODELS["phi3 in Q8_0"] = replace(FAMILY_MODELS["phi3"], type=Type.Q8_0)
-ALL_MODELS = FLOAT_MODELS | QUANTIZED_MODELS | {"mixed experts": MIXED_EXPERTS}
+ALL_MODELS = FLOAT_MODELS | FAMILY_MODELS | QUANTIZED_MODELS | {"mixed experts": MIXED_EXPERTS}
 each_backend = pytest.mark.parametrize("make", BACKENDS)
 with_reference = pytest.mark.parametrize("make", [*BACKENDS, reference])
 
@@ -60,6 +59,12 @@ def planned(tmp_path):
 @pytest.mark.parametrize("window", [None, 21])
 def test_float_models_match_the_reference(planned, make, name, window):
     assert compare(make, planned(FLOAT_MODELS[name]), window=window) < 1e-3
+
+
+@each_backend
+@pytest.mark.parametrize("name", FAMILY_MODELS)
+def test_families_match_the_reference(planned, make, name):
+    assert compare(make, planned(FAMILY_MODELS[name]), window=50) < 1e-3
 
 
 @each_backend
