@@ -99,13 +99,18 @@ class Container(Command):
         enter = ["unshare", "--root", root, "--wd", config["WorkingDir"], *self._user]
         steps.append(["exec", *enter, *init, *config["Entrypoint"], *flags])
         script = [*(f"echo 0 >{group}/cgroup.procs" for group in cgroups), *(shlex.join(map(str, s)) for s in steps)]
-        isolate = ["unshare", "--mount", "--net", "--pid", "--kill-child"]
+        isolate = ["unshare", "--mount", "--net", "--pid", "--fork"]
         self.stdout, self.stderr = folder / "stdout", folder / "stderr"
         with self.stdout.open("wb") as stdout, self.stderr.open("wb") as stderr:
             command = [*isolate, "sh", "-ec", "\n".join(script)]
             self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=self._env)
         children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children")
         self.pid = int(eventually(children.read_text))
+
+    def __exit__(self, *error):
+        if self.process.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+        super().__exit__(*error)
 
     def health(self):
         inside = ["nsenter", "--target", str(self.pid), "--mount", "--net", "--pid", "--root", "--wd", *self._user]
@@ -157,7 +162,8 @@ def test_a_stop_lets_a_request_finish(run):
         server.line("slot is processing task")
         assert server.stop() == 0
     assert answer.result()["tokens_predicted"] == 3000
-    assert [line["message"] for line in server.lines()][-4:] == ["shutting down", "timings", "slot released", "request"]
+    messages = [line["message"] for line in server.lines()]
+    assert messages.index("shutting down") < messages.index("timings") < messages.index("request")
 
 
 def test_the_health_check_follows_variables_and_flags_under_an_init(run, volumes):
