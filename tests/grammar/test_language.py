@@ -24,9 +24,9 @@ def joined(heads, tails):
     return {head + tail for head in heads for tail in fitting[LONGEST - len(head)]}
 
 
-def expression(rng, depth):
+def expression(rng, depth, kind=None):
     """Its GBNF, and a function from the texts of the rules to its own."""
-    kind = rng.choice(["atom", "atom", "call"] + ["sequence", "sequence", "choice", "repeat"] * depth)
+    kind = kind or rng.choice(["atom", "atom", "call"] + ["sequence", "sequence", "choice", "repeat"] * depth)
     if kind == "atom":
         atom = rng.choice(list(ATOMS))
         return atom, lambda rules: ATOMS[atom]
@@ -52,7 +52,14 @@ def expression(rng, depth):
 def random_grammar(seed):
     """Each rule has an atom as one option, so that none is a dead end."""
     rng = random.Random(seed)
-    rules = {name: (*expression(rng, 3), rng.choice(list(ATOMS))) for name in NAMES}
+    rules = {name: (*expression(rng, 3, "sequence"), rng.choice(list(ATOMS))) for name in NAMES}
+    body, of_body, atom = rules["root"]
+    if seed % 4:  # most grammars should be recursive, for the others are a single lexeme
+        rules["root"] = (
+            f'{body} | "c" root "c"',
+            lambda texts: of_body(texts) | joined(joined("c", texts["root"]), "c"),
+            atom,
+        )
     texts, before = {name: set() for name in NAMES}, None
     while texts != before:
         before, texts = texts, {name: of(texts) | ATOMS[atom] for name, (_, of, atom) in rules.items()}
