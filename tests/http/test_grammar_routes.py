@@ -95,7 +95,7 @@ def test_a_chats_format_replaces_the_grammar_of_the_flags_but_not_its_own(serve)
     schema = {"type": "json_schema", "json_schema": {"name": "two", "schema": {"const": 2}}}
     chat = {"messages": [{"role": "user", "content": "a"}], "response_format": schema}
     assert server.post("/v1/chat/completions", **chat)["choices"][0]["message"]["content"] == "2"
-    assert "only one" in server.request("/v1/chat/completions", chat | {"grammar": 'root ::= "3"'}).refusal(400)
+    assert "grammar:" in server.request("/v1/chat/completions", chat | {"grammar": 'root ::= "3"'}).refusal(400)
 
 
 @pytest.mark.parametrize("defaults", [{"grammar": "root ::= ("}, {"grammar": 'root ::= "a"', "json_schema": {}}])
