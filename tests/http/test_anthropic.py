@@ -1,5 +1,7 @@
 """Messages, through Anthropic's own client."""
 
+from functools import lru_cache
+
 import anthropic
 import pytest
 
@@ -11,6 +13,7 @@ TOOLS = [{"name": "weather", "description": "Tells it", "input_schema": PARAMETE
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
 
 
+@lru_cache(1)
 def messages_of(server):
     return anthropic.Anthropic(base_url=f"http://127.0.0.1:{server.port}", api_key="none", max_retries=0).messages
 

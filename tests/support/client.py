@@ -5,6 +5,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import lru_cache
 from http.client import HTTPConnection, HTTPMessage
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ def events_in(lines):
     return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
 
 
+@lru_cache(1)  # a new one loads every certificate
 def openai_client(server):
     from openai import OpenAI  # it takes a second to import, and few tests need it
 
