@@ -61,7 +61,7 @@ def test_an_absent_route_is_refused_by_name(server, path):
 def test_other_paths_and_methods_are_not_found(server):
     for path, method in [("/missing", "GET"), ("/missing", "POST"), ("/completion", "GET"), ("/health", "PUT")]:
         server.request(path, method=method).refusal(404, "not_found_error")
-    assert "--path" in server.request("/").refusal(501, "not_supported_error")
+    assert server.request("/").headers["Content-Type"].startswith("text/html")
 
 
 def test_a_prefix_moves_every_route(serve):
