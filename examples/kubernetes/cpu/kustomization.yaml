@@ -1,0 +1,2 @@
+# kubectl apply -k examples/kubernetes/cpu
+resources: [deployment.yaml, service.yaml]

@@ -1,0 +1,4 @@
+# kubectl apply -k examples/kubernetes/gpu
+resources: [../cpu]
+patches:
+  - path: deployment.yaml

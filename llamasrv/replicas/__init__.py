@@ -1,0 +1,1 @@
+"""Several servers behind one port, on Ray Serve. Only `app` needs Ray."""

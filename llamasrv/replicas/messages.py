@@ -1,0 +1,46 @@
+"""What passes between the front and a replica."""
+
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from llamasrv.errors import ApiError
+from llamasrv.http.json_text import to_json
+
+
+def error_object(error: ApiError) -> dict[str, object]:
+    """As in `http.responses`, which would bring Numba into each of Ray's processes."""
+    return {"error": {"code": error.status, "message": error.message, "type": error.type}}
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    """Still percent-encoded, like the query."""
+    query: str
+    headers: dict[str, str]
+    """By their names in lower case."""
+    body: bytes = b""
+    client: str = ""
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes | None
+    """None for a stream of events."""
+
+    @classmethod
+    def of_json(cls, value: object, status: int = 200) -> "Reply":
+        headers = {"content-type": "application/json; charset=utf-8", "access-control-allow-origin": "*"}
+        return cls(status, headers | ({"retry-after": "1"} if status == 503 else {}), to_json(value))
+
+    @classmethod
+    def of_error(cls, error: ApiError) -> "Reply":
+        return cls.of_json(error_object(error), error.status)
+
+
+Parts = AsyncGenerator[Reply | bytes, None]
+"""A `Reply` and then, for a stream, whole events."""
+
+TAKEN = b""
+"""What a replica sends before those, once its server has shown that it is healthy."""
