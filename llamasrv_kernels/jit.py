@@ -51,6 +51,19 @@ def _options(function: Callable[..., Any]) -> dict[str, Any]:
     return {"cache": _is_writable(folder.parent), "error_model": "numpy"}
 
 
+def kept(package: Path, name: str, build: Callable[[], bytes]) -> bytes:
+    """What `build` gives, kept under `name` for as long as the package's sources stay the same."""
+    file = _folder_for(package) / name
+    if file.exists():
+        return file.read_bytes()
+    built = build()
+    if _is_writable(file.parent):
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+            partial.write(built)
+        Path(partial.name).replace(file)
+    return built
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, to run without the GIL."""
     return numba.njit(nogil=True, **_options(function))(function)

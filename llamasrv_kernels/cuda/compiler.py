@@ -1,0 +1,105 @@
+"""Kernels as values, and their way to machine code: Numba and NVVM make PTX, and nvJitLink assembles it."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llamasrv_kernels.cuda.instruction import INSTRUCTIONS
+from llamasrv_kernels.jit import kept
+
+OLDEST_ARCHITECTURE = 75
+_PTX_CAPABILITY = (8, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`function` takes `int`, `float` and named tuples of `int`, and `name` tells it from its other variants."""
+
+    name: str
+    function: Callable[..., None]
+    most_threads: int
+
+    def __call__(self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> "Launch":
+        inspect.signature(self.function).bind(*arguments)
+        return Launch(self, grid, block, arguments)
+
+    @cached_property
+    def ptx(self) -> str:
+        from numba import cuda
+        from numba.cuda import types
+
+        def numba_type(kind: Any) -> Any:
+            if issubclass(kind, tuple):
+                return types.NamedUniTuple(types.int64, len(kind._fields), kind)
+            return {int: types.int64, float: types.float32}[kind]
+
+        signature = tuple(numba_type(p.annotation) for p in inspect.signature(self.function).parameters.values())
+        ptx: str = cuda.compile_ptx(self.function, signature, cc=_PTX_CAPABILITY, launch_bounds=self.most_threads)[0]
+        [mangled] = re.findall(r"\.entry (\w+)", ptx)
+        return ptx.replace(mangled, self.name)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+    def scalars(self) -> Iterator[int | float]:
+        """As the compiled kernel takes them."""
+        parameters = inspect.signature(self.kernel.function).parameters.values()
+        for parameter, argument in zip(parameters, self.arguments, strict=True):
+            yield from map(int, argument) if isinstance(argument, tuple) else [parameter.annotation(argument)]
+
+
+def kernel(most_threads: int, *variant: object) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel("_".join(map(str, [function.__name__, *variant])), function, most_threads)
+
+
+def _for_turing(ptx: str) -> str:
+    for defined in INSTRUCTIONS.values():
+        if defined.turing is not None:
+            pattern = re.sub(r"\\\$(\d+)", r"(?P<x\1>[%\\w.+-]+)", re.escape(defined.ptx))
+            ptx = re.sub(pattern, re.sub(r"\$(\d+)", r"\\g<x\1>", defined.turing), ptx)
+    return ptx.replace(".target sm_80", ".target sm_75")
+
+
+def assemble(ptx: str, architecture: int) -> tuple[bytes, str]:
+    """The machine code, and the assembler's report of registers and spills."""
+    from cuda.bindings import nvjitlink
+
+    source = (_for_turing(ptx) if architecture < 80 else ptx).encode()
+    options = [f"-arch=sm_{architecture}", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+
+    def fetched(name: str) -> bytes:
+        data = bytearray(getattr(nvjitlink, f"get_{name}_size")(linker))
+        getattr(nvjitlink, f"get_{name}")(linker, data)
+        return bytes(data)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        return fetched("linked_cubin"), fetched("info_log").decode()
+    except nvjitlink.nvJitLinkError as error:
+        raise RuntimeError(f"{error}: {fetched('error_log').decode()}") from None
+    finally:
+        nvjitlink.destroy(linker)
+
+
+@cache
+def _toolchain() -> str:
+    from cuda.bindings import nvjitlink
+
+    return "-".join([version("numba-cuda"), *map(str, nvjitlink.version())])
+
+
+def machine_code(wanted: Kernel, architecture: int) -> bytes:
+    """Assembled here, since a driver that is older than the compiler would refuse the PTX."""
+    name = f"{wanted.name}-sm_{architecture}-{_toolchain()}.cubin"
+    return kept(Path(__file__).parent, name, lambda: assemble(wanted.ptx, architecture)[0])

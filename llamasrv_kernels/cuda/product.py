@@ -1,0 +1,221 @@
+"""Products of a matrix and a batch of tokens, in three shapes that give the same bits.
+
+A row's panels fall into at most eight *slices*, fixed by the matrix alone. Each slice is summed from zero, panel by
+panel, and then the slices are added in order: whether by a warp each, or all by one warp.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from llamasrv_kernels.cuda.compiler import Kernel, Launch, kernel
+from llamasrv_kernels.cuda.instruction import WARP
+from llamasrv_kernels.cuda.layout import BAND, FloatLayout, Layout
+from llamasrv_kernels.cuda.panel import Record, load_panel, unpack
+from llamasrv_kernels.cuda.primitives import (
+    as_real,
+    as_word,
+    finish_copies,
+    load,
+    load2,
+    load4,
+    load_long,
+    load_shared,
+    load_shared4,
+    shared_memory,
+    start_copy,
+    store_shared,
+)
+from llamasrv_kernels.cuda.records import EXTRA_VECTOR, EXTRAS, OCTET, QUANT_VECTOR, RECORD_BYTES
+from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, unrolled, when
+from llamasrv_kernels.cuda.warp import load_real, store_real
+
+SINGLE, NARROW, WIDE = 1, 16, 64
+"""The tokens of a tile: one by `dp4a`, a few on tensor cores, or many through shared memory."""
+_SLICES = 8
+_WIDE_BANDS = WIDE // OCTET  # one for each warp, which also fetches one record for all
+_STAGE_BYTES = _WIDE_BANDS * RECORD_BYTES
+
+
+class Matrix(NamedTuple):
+    address: int
+    """Of its panels, [expert][band][panel]."""
+    bands: int
+    panels: int
+    slice_panels: int
+    targets: int
+    """For each band, two int64: where its first token's results go, and the step to the next token's."""
+    bias: int
+    accumulates: int
+
+
+class Tokens(NamedTuple):
+    records: int
+    count: int
+    """The address of their number."""
+    tiles: int = 0
+    """For experts, two int32 for each tile: its tokens, and its expert."""
+
+
+def slice_panels(panels: int) -> int:
+    return -(-panels // _SLICES)
+
+
+def tile_stride(tile: int) -> int:
+    return max(tile, OCTET)
+
+
+def product(layout: Layout, tile: int, rows: int, matrix: Matrix, tokens: Tokens) -> Launch:
+    """Tiles vary fastest, so that those of one band find its weights in the second-level cache."""
+    tiles = -(-rows // tile_stride(tile))
+    if tile == WIDE:
+        return wide_kernel(layout)((tiles, -(-matrix.bands // _WIDE_BANDS)), (WARP, _WIDE_BANDS), matrix, tokens)
+    slices = -(-matrix.panels // matrix.slice_panels)
+    return sliced_kernel(layout, tile)((tiles, matrix.bands), (WARP, slices), matrix, tokens)
+
+
+def smallest_tile(layout: Layout) -> int:
+    return NARROW if isinstance(layout, FloatLayout) else SINGLE
+
+
+@unrolled
+def _locate(tokens: Tokens, tile: Address, first: Address) -> list[Word]:
+    """How many tokens there are from `first` on, and their expert."""
+    left = narrowed(load(tokens.count) - first)
+    return when((left > 0) & (tokens.tiles != 0), lambda: load2(tokens.tiles + 8 * tile), [left, 0])
+
+
+def _record(read: Callable[[Any], list[Word]], start: Any, lane: Any, cells: int) -> Record:
+    own, pair = (16 * lane, 16 * (lane & 3)) if cells == 4 else (16 * (lane & 3), 0)
+    quants = [word for i in range(4) for word in read(start + own + QUANT_VECTOR * i)]
+    return Record(quants, lambda token, i: read(start + pair + (EXTRAS + EXTRA_VECTOR * i + 64 * token)))
+
+
+@unrolled
+def _write(matrix: Matrix, band: Address, first: Address, count: Word, lane: Address, sums: list[Real]) -> None:
+    g, pair = lane >> 2, 2 * (lane & 3)
+    start, stride = load_long(matrix.targets + 16 * band), load_long(matrix.targets + 16 * band + 8)
+    bias = matrix.bias + 4 * (BAND * band + g)
+    biases = when(matrix.bias != 0, lambda: [load_real(bias), load_real(bias + 32)], [0.0, 0.0])
+
+    def write_cell(row: int, token: Address, total: Real) -> None:
+        address = start + (first + token) * stride + 4 * g + 32 * row
+        [before] = when(matrix.accumulates != 0, lambda: [load_real(address)], [0.0])
+        store_real(address, total + biases[row] + before)
+
+    for cell, total in enumerate(sums):
+        row, token = (cell, 0) if len(sums) == 2 else (cell // 2 % 2, OCTET * (cell // 4) + cell % 2)
+        when(pair + token < count, partial(write_cell, row, pair + token, total))
+
+
+@unrolled
+def _add(totals: list[Real], sums: list[Real]) -> list[Real]:
+    return [total + part for total, part in zip(totals, sums, strict=True)]
+
+
+@cache
+def _loader(layout: Layout) -> Callable[[Address, Address], list[Word]]:
+    return unrolled(lambda address, lane: load_panel(layout, address, lane))
+
+
+@cache
+def sliced_kernel(layout: Layout, tile: int) -> Kernel:
+    """A block takes one band, and each of its warps one slice. Weights go straight to registers."""
+    cells, stride, panel_bytes = 2 if tile == SINGLE else 4, tile_stride(tile), layout.panel_bytes
+    zeros, fetch = (ZERO,) * (cells * stride // OCTET), _loader(layout)
+    slice_bytes = 4 * WARP * len(zeros)
+    shared = shared_memory(_SLICES * slice_bytes)
+
+    @unrolled
+    def accumulate(raw: list[Word], record: Address, step: Address, count: Word, lane: Address, sums: Any) -> Any:
+        multiply = unpack(layout, raw, cells)
+        first, second = multiply(_record(load4, record, lane, cells), sums[:cells]), sums[cells:]
+        if second:
+            return first + when(count > OCTET, lambda: multiply(_record(load4, record + step, lane, 4), second), second)
+        return first
+
+    @unrolled
+    def hand_over(place: Address, sums: list[Real]) -> None:
+        for cell, total in enumerate(sums):
+            store_shared(place + 4 * WARP * cell, as_word(total))
+
+    @unrolled
+    def take_over(place: Address) -> list[Real]:
+        return [as_real(load_shared(place + 4 * WARP * cell)) for cell in range(len(zeros))]
+
+    @kernel(WARP * _SLICES, layout.name, tile)
+    def sliced_product(matrix: Matrix, tokens: Tokens) -> None:
+        lane, part, band, first = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.y, cuda.blockIdx.x * stride
+        count, expert = _locate(tokens, cuda.blockIdx.x, first)
+        if count <= 0:
+            return
+        start, step = part * matrix.slice_panels, matrix.panels * RECORD_BYTES
+        weights = matrix.address + ((expert * matrix.bands + band) * matrix.panels + start) * panel_bytes
+        record = tokens.records + (first >> 3) * step + start * RECORD_BYTES
+        left, sums, following = min(matrix.slice_panels, matrix.panels - start), zeros, fetch(weights, lane)
+        while left > 0:
+            raw, left, weights = following, left - 1, weights + panel_bytes
+            if left > 0:
+                following = fetch(weights, lane)
+            sums = accumulate(raw, record, step, count, lane, sums)
+            record += RECORD_BYTES
+        common = shared() + 4 * lane
+        hand_over(common + part * slice_bytes, sums)
+        cuda.syncthreads()
+        if part == 0:
+            totals = zeros
+            for other in range(cuda.blockDim.y):
+                totals = _add(totals, take_over(common + other * slice_bytes))
+            _write(matrix, band, first, count, lane, totals)
+
+    return sliced_product
+
+
+@unrolled
+def _stage(target: Address, record: Address, lane: Address) -> None:
+    for offset in range(0, RECORD_BYTES, 16 * WARP):
+        start_copy(target + 16 * lane + offset, record + 16 * lane + offset)
+
+
+@cache
+def wide_kernel(layout: Layout) -> Kernel:
+    """A warp takes one band. A block's warps share records, and fetch the next while they multiply."""
+    zeros, fetch, panel_bytes = (ZERO,) * (4 * WIDE // OCTET), _loader(layout), layout.panel_bytes
+    shared = shared_memory(2 * _STAGE_BYTES)
+
+    @unrolled
+    def accumulate(raw: list[Word], stage: Address, lane: Address, sums: list[Real]) -> list[Real]:
+        multiply, stage, lane = unpack(layout, raw, 4), narrowed(stage), narrowed(lane)
+        return [
+            total
+            for i in range(WIDE // OCTET)
+            for total in multiply(_record(load_shared4, stage + i * RECORD_BYTES, lane, 4), sums[4 * i : 4 * i + 4])
+        ]
+
+    @kernel(WARP * _WIDE_BANDS, layout.name)
+    def wide_product(matrix: Matrix, tokens: Tokens) -> None:
+        lane, warp, first = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.x * WIDE
+        count, expert = _locate(tokens, cuda.blockIdx.x, first)
+        if count <= 0:
+            return
+        band, common = cuda.blockIdx.y * _WIDE_BANDS + warp, shared()
+        weights = matrix.address + (expert * matrix.bands + min(band, matrix.bands - 1)) * matrix.panels * panel_bytes
+        record = tokens.records + ((first >> 3) + warp) * matrix.panels * RECORD_BYTES
+        _stage(common + warp * RECORD_BYTES, record, lane)
+        following, sums, totals, slice_end = fetch(weights, lane), zeros, zeros, matrix.slice_panels
+        for done in range(1, matrix.panels + 1):
+            finish_copies()
+            cuda.syncthreads()  # this stage is whole, and no warp still reads the other
+            raw = following
+            if done < matrix.panels:
+                _stage(common + (done & 1) * _STAGE_BYTES + warp * RECORD_BYTES, record + done * RECORD_BYTES, lane)
+                following = fetch(weights + done * panel_bytes, lane)
+            sums = accumulate(raw, common + (~done & 1) * _STAGE_BYTES, lane, sums)
+            if done == min(slice_end, matrix.panels):
+                totals, sums, slice_end = _add(totals, sums), zeros, slice_end + matrix.slice_panels
+        if band < matrix.bands:
+            _write(matrix, band, first, count, lane, totals)
+
+    return wide_product

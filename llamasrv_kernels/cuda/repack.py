@@ -1,0 +1,89 @@
+"""Turns rows as GGUF stores them into panels. For every quantized format, that is a table of bit moves."""
+
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import dequantize
+from numpy.typing import NDArray
+
+from llamasrv_kernels.cpu.layout import Piece
+from llamasrv_kernels.cuda.layout import BAND, VECTOR_BYTES, FloatLayout, QuantizedLayout, layout_of
+from llamasrv_kernels.cuda.records import PANEL_COLUMNS
+from llamasrv_kernels.formats import Field
+
+Bytes = NDArray[np.uint8]
+Place = tuple[int, int]  # a word's offset in the panel, and the step from one `g` to the next
+
+
+class _Moves:
+    """For each word of a panel's first `g`: the bits to take from its two rows' words, and those to flip."""
+
+    def __init__(self, layout: QuantizedLayout) -> None:
+        self.masks: defaultdict[Place, defaultdict[tuple[int, int, int], int]] = defaultdict(lambda: defaultdict(int))
+        self.flips: defaultdict[Place, int] = defaultdict(int)
+        self._format = stored = layout.format
+        for t in range(4):
+            places = [(VECTOR_BYTES * (raw // 4) + 16 * t + 4 * (raw % 4), 64) for raw in range(4 * layout.vectors)]
+            for word, pieces in enumerate(layout.quant_pieces):
+                block, first = divmod(16 * (word // 2) + 4 * t, stored.block)
+                self._add_word(stored.quants, word % 2, block, first, pieces, places)
+        places = [layout.head_place(word) for word in range(layout.head_words)]
+        for place, offset in zip(places, layout.halves, strict=False):
+            for row, bit in np.ndindex(2, 16):
+                self._add_bit(row, 8 * offset + bit, place, 16 * row + bit)
+        for (field, row, first), pieces in zip(layout.factors, layout.factor_pieces, strict=True):
+            self._add_word(field, row, 0, first, pieces, places[len(layout.halves) :])
+
+    def _add_word(self, field: Field, row: int, block: int, first: int, pieces: list[Piece], at: list[Place]) -> None:
+        for byte in range(4):
+            stored_bits = field.locate(first + byte)
+            for piece in pieces:
+                for i in range(piece.width):
+                    place, bit = at[piece.vector], 8 * byte + piece.source + i
+                    self._add_bit(row, 8 * block * self._format.size + stored_bits[piece.target + i], place, bit)
+                    if 1 << (piece.target + i) == field.zero:  # from an offset to two's complement
+                        self.flips[place] |= 1 << bit
+
+    def _add_bit(self, row: int, stored_bit: int, place: Place, bit: int) -> None:
+        self.masks[place][row, stored_bit // 32, bit - stored_bit % 32] |= 1 << bit
+
+
+_moves = cache(_Moves)
+
+
+def _padded(rows: NDArray[np.generic], width: int) -> NDArray[np.generic]:
+    missing = (-len(rows) % BAND, width - rows.shape[1])
+    return np.pad(rows, [(0, count) for count in missing]) if any(missing) else rows
+
+
+def _quantized_panels(layout: QuantizedLayout, stored: Bytes, panels: int) -> Bytes:
+    size, moves = layout.blocks * layout.format.size, _moves(layout)
+    rows = _padded(stored, panels * size).reshape(-1, 2, 8, panels, size)
+    whole = np.pad(rows, [(0, 0)] * 4 + [(0, -size % 4)]) if size % 4 else rows
+    sources = np.ascontiguousarray(whole.view(np.uint32).transpose(1, 4, 2, 0, 3))  # [row, word, g, band, panel]
+    words = np.empty((layout.panel_bytes // 4, *sources.shape[-2:]), np.uint32)
+    for (offset, step), masks in moves.masks.items():
+        target = words[offset // 4 :: step // 4][:8]
+        target[:] = moves.flips.get((offset, step), 0)
+        for (row, word, shift), mask in masks.items():
+            target ^= (sources[row, word] << shift if shift >= 0 else sources[row, word] >> -shift) & mask
+    return np.ascontiguousarray(words.transpose(1, 2, 0)).view(np.uint8)
+
+
+def _float_panels(layout: FloatLayout, values: NDArray[np.floating], panels: int) -> Bytes:
+    with np.errstate(over="raise"):
+        leading = values.astype(np.float16, copy=False)
+    planes = [leading, (values - leading).astype(np.float16)] if layout.planes == 2 else [leading]
+    padded = np.stack([_padded(plane, panels * PANEL_COLUMNS["halves"]) for plane in planes])
+    words = padded.view(np.uint32).reshape(layout.planes, -1, 2, 8, panels, 4, 4, 2)
+    return np.ascontiguousarray(words.transpose(1, 4, 0, 5, 3, 6, 7, 2)).view(np.uint8)  # 16 columns, g, t, pair, row
+
+
+def to_panels(kind: Type, stored: Bytes, panels: int) -> Bytes:
+    """[row, byte] to [band, panel, ...], filled up with zeros. Raises FloatingPointError for a float past 65504."""
+    layout = layout_of(kind)
+    if isinstance(layout, QuantizedLayout):
+        return _quantized_panels(layout, stored, panels)
+    return _float_panels(layout, stored.view(np.float16) if kind == Type.F16 else dequantize(stored, kind), panels)
