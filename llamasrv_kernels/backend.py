@@ -83,6 +83,10 @@ class Capacity:
     cache_types: CacheTypes = CacheTypes()  # noqa: RUF009
 
 
+class DeviceError(RuntimeError):
+    """A GPU failed, or cannot be used. A back end that raises this in a step is of no more use."""
+
+
 class Backend(Protocol):
     def run(self, batch: Batch) -> Result:
         """A row's result depends on nothing but the tokens that it sees."""

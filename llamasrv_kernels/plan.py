@@ -177,6 +177,8 @@ class Plan:
     layer_heads: dict[int, Heads] = field(default_factory=dict)
     """For the layers that differ from `heads`, which they may only in frequencies and magnitude."""
     adapters: int = 0
+    stream: str = "hidden"
+    """The buffer that the embedding fills and that every layer adds to."""
 
     def heads_of(self, layer: int) -> Heads:
         return self.layer_heads.get(layer, self.heads)

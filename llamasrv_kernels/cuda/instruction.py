@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from inspect import Parameter, Signature
 from typing import Any, Literal
 
 import numpy as np
@@ -52,6 +53,8 @@ def instruction(
                 results = assembly(ptx, outputs, inputs, operands, is_pure=kind == "arithmetic")
             return results if len(results) > 1 else results[0] if results else None
 
+        parameters = [Parameter(f"operand{i}", Parameter.POSITIONAL_ONLY) for i in range(len(inputs))]
+        vars(primitive)["__signature__"] = Signature(parameters)  # Numba binds arguments by it
         INSTRUCTIONS[twin.__name__] = defined = Instruction(ptx, outputs, inputs, kind, twin, turing, primitive)
         return unrolled(primitive)
 

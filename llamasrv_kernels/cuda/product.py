@@ -80,6 +80,13 @@ def smallest_tile(layout: Layout) -> int:
     return NARROW if isinstance(layout, FloatLayout) else SINGLE
 
 
+def choose_tile(layout: Layout, rows: int, matrix: Matrix, multiprocessors: int) -> int:
+    """Wide tiles do less work, but they make few blocks."""
+    if rows >= WIDE and 2 * (rows // WIDE) * -(-matrix.bands // _WIDE_BANDS) >= multiprocessors:
+        return WIDE
+    return smallest_tile(layout) if rows == 1 else NARROW
+
+
 @unrolled
 def _locate(tokens: Tokens, tile: Address, first: Address) -> list[Word]:
     """How many tokens there are from `first` on, and their expert."""

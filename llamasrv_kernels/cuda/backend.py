@@ -1,0 +1,151 @@
+"""Runs some of a model's layers on one card. A step is two uploads, up to four graphs, and one wait."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv_kernels.backend import Batch, Capacity, DeviceError, PageImage, Result
+from llamasrv_kernels.cuda import shortlist
+from llamasrv_kernels.cuda.device import Device
+from llamasrv_kernels.cuda.instruction import WARP
+from llamasrv_kernels.cuda.lowering import Lowering, Step, size_classes
+from llamasrv_kernels.cuda.pool import Pool
+from llamasrv_kernels.cuda.tables import OUTPUT_ROWS
+from llamasrv_kernels.cuda.weights import matrix_bytes, upload_matrices
+from llamasrv_kernels.cuda.workspace import Buffer, Workspace
+from llamasrv_kernels.plan import Plan
+
+_LARGEST_HEAD = 512
+_LOWEST = np.finfo(np.float32).min
+
+
+class _Graphs:
+    """One for each class of sizes. Kernels read the true number of rows from the card's memory."""
+
+    def __init__(self, device: Device, steps: Sequence[Step], most_rows: int) -> None:
+        self._sizes = size_classes(most_rows)
+        self._graphs: list[Callable[[], None]] = [device.record([step(n) for step in steps]) for n in self._sizes]
+
+    def run(self, rows: int) -> None:
+        if rows:
+            self._graphs[bisect_left(self._sizes, rows)]()
+
+
+class _Mirror:
+    """A buffer's rows on the host."""
+
+    def __init__(self, device: Device, buffer: Buffer, rows: int) -> None:
+        self._device, self._floats = device, buffer.floats
+        self._padded = device.staging(rows * buffer.stride).view(np.float32).reshape(rows, -1)
+        self.rows = self._padded[:, : buffer.width]
+
+    def send(self, rows: NDArray[np.float32]) -> None:
+        self.rows[: len(rows)] = rows
+        self._device.upload(self._floats.address, self._padded[: len(rows)])
+
+    def fetch(self, start: int, stop: int) -> NDArray[np.float32]:
+        """They are there after the next wait."""
+        if start < stop:
+            self._device.download(self._padded[start:stop], self._floats.address + start * self._floats.stride)
+        return self.rows[start:stop]
+
+
+class _Logits:
+    def __init__(self, device: Device, buffer: Buffer, rows: int, count: int) -> None:
+        self._device, self._mirror = device, _Mirror(device, buffer, rows)
+        self._is_worth_listing = buffer.width > 2 * shortlist.MOST_CANDIDATES
+        self._lists = device.staging(rows * shortlist.CANDIDATES.itemsize).view(shortlist.CANDIDATES)
+        self._address = device.allocate(self._lists.nbytes)
+        if self._is_worth_listing:
+            block, arguments = (WARP, shortlist.WARPS), (count, buffer.floats, self._address)
+            self._listing = _Graphs(device, [lambda n: shortlist.shortlist((n,), block, *arguments)], rows)
+
+    def fetch(self, batch: Batch) -> NDArray[np.float32]:
+        """This waits for the card."""
+        outputs, listed = len(batch.outputs), sorted(batch.shortlisted) if self._is_worth_listing else []
+        if listed:
+            self._listing.run(outputs)
+            self._device.download(self._lists[:outputs], self._address)
+        for before, after in zip([-1, *listed], [*listed, outputs], strict=True):
+            self._mirror.fetch(before + 1, after)
+        self._device.wait()
+        for row in listed:
+            if (count := self._lists["count"][row, 0]) > shortlist.MOST_CANDIDATES:  # many ties, or many NaNs
+                self._mirror.fetch(row, row + 1)
+                self._device.wait()
+            else:
+                entries, logits = self._lists["entries"][row, :count], self._mirror.rows[row]
+                logits.fill(_LOWEST)
+                logits[entries["token"]] = entries["logit"]
+        return self._mirror.rows[:outputs]
+
+
+class CudaStage:
+    """Everything is compiled, loaded and recorded by the time this is built."""
+
+    def __init__(self, plan: Plan, capacity: Capacity, device: Device, threads: int) -> None:
+        if plan.heads.size > _LARGEST_HEAD:
+            raise DeviceError(f"a GPU takes heads of up to {_LARGEST_HEAD} dimensions, not {plan.heads.size}")
+        self._device, space = device, Workspace(device)
+        self._pool = Pool(plan, capacity, space)
+        lowered = Lowering(plan, capacity, space, self._pool, device.multiprocessors)
+        upload_matrices(device, space.matrices, threads)
+        self._tables, most_rows = lowered.tables, (capacity.rows, capacity.rows, capacity.outputs)
+        self._incoming, self._outgoing = (_Mirror(device, b, capacity.rows) for b in (lowered.incoming, lowered.outgoing))
+        self._sections = [_Graphs(device, *pair) for pair in zip(lowered.sections, most_rows, strict=False)]
+        count = self._tables.count(OUTPUT_ROWS)
+        self._logits = _Logits(device, lowered.logits, capacity.outputs, count) if lowered.logits else None
+        device.prepare([self._pool.moving(0, 1)])
+        device.wait()
+
+    def run(self, batch: Batch, incoming: NDArray[np.float32]) -> Result:
+        rows, outputs, kept = len(batch.rows), len(batch.outputs), len(batch.outputs) + len(batch.states)
+        self._pool.rearrange(self._device, batch)
+        self._tables.send(batch)
+        self._incoming.send(incoming)
+        for graphs, count in zip(self._sections, (rows, kept, outputs), strict=False):
+            graphs.run(count)
+        if self._logits:
+            states = self._outgoing.fetch(outputs, kept)
+            return Result(self._logits.fetch(batch), states)
+        states = self._outgoing.fetch(0, rows)
+        self._device.wait()
+        return Result(states[:0], states)
+
+    def read_page(self, page: int) -> PageImage:
+        return self._pool.read_page(self._device, page)
+
+    def write_page(self, page: int, image: PageImage) -> None:
+        self._pool.write_page(self._device, page, image)
+
+    def close(self) -> None:
+        self._device.release()
+
+
+class _Ledger:
+    """Memory that is only counted."""
+
+    size = 0
+
+    def allocate(self, size: int) -> int:
+        self.size += size
+        return self.size
+
+    def staging(self, size: int) -> NDArray[np.uint8]:
+        return np.zeros(size, np.uint8)
+
+    def upload(self, address: int, source: NDArray[Any]) -> None:
+        pass
+
+
+def buffer_bytes(plan: Plan, capacity: Capacity) -> int:
+    """What a `CudaStage` takes besides its matrices and its pages."""
+    ledger, unpaged = _Ledger(), replace(capacity, pages=0)
+    space = Workspace(ledger)
+    Lowering(plan, unpaged, space, Pool(plan, unpaged, space), 1)
+    lists = capacity.outputs * shortlist.CANDIDATES.itemsize
+    return ledger.size + lists - sum(matrix_bytes(weight) for _, weight in space.matrices)

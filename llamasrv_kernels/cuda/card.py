@@ -1,0 +1,120 @@
+"""An NVIDIA card. Every call of the driver is here."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from llamasrv_kernels.backend import DeviceError
+from llamasrv_kernels.cuda.compiler import Kernel, Launch, machine_code
+
+_LEAST_DRIVER = 13000  # what the compiler's machine code needs
+_C_TYPES = {int: ctypes.c_int64, float: ctypes.c_float}
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(driver, name)(*arguments)
+    if status:
+        raise DeviceError(f"{name} failed with {driver.CUresult(status).name}")
+    return results if len(results) > 1 else results[0] if results else None
+
+
+def find_cards() -> list["Card"]:
+    try:
+        _call("cuInit", 0)
+    except RuntimeError as error:  # with no driver's library, the bindings raise their own
+        raise DeviceError(f"the NVIDIA driver does not answer: {str(error).splitlines()[0]}") from None
+    if (version := _call("cuDriverGetVersion")) < _LEAST_DRIVER:
+        raise DeviceError(f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed")
+    return [Card(index) for index in range(_call("cuDeviceGetCount"))]
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        self.index, self._handle = index, _call("cuDeviceGet", index)
+        self.name = _call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
+        major, minor, self.multiprocessors = (
+            _call("cuDeviceGetAttribute", driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._handle)
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        self.architecture = 10 * major + minor
+        self._context = self._stream = None
+        self._functions: dict[Kernel, Any] = {}
+        self._held: list[tuple[str, Any]] = []
+
+    def _enter(self) -> Any:
+        """Make this the thread's card, and give its stream. A card that is never used gets no context."""
+        if self._context is None:
+            self._context = _call("cuDevicePrimaryCtxRetain", self._handle)
+        _call("cuCtxSetCurrent", self._context)
+        if self._stream is None:
+            self._stream = _call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        return self._stream
+
+    def _hold(self, releasing: str, handle: Any) -> Any:
+        self._held.append((releasing, handle))
+        return handle
+
+    def memory(self) -> tuple[int, int]:
+        self._enter()
+        free, total = _call("cuMemGetInfo")
+        return free, total
+
+    def allocate(self, size: int) -> int:
+        stream = self._enter()
+        address = self._hold("cuMemFree", int(_call("cuMemAlloc", max(size, 1))))
+        _call("cuMemsetD8Async", address, 0, size, stream)
+        return int(address)
+
+    def staging(self, size: int) -> NDArray[np.uint8]:
+        self._enter()
+        address = self._hold("cuMemFreeHost", int(_call("cuMemAllocHost", max(size, 1))))
+        ctypes.memset(address, 0, size)
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+    def upload(self, address: int, source: NDArray[Any]) -> None:
+        _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._enter())
+
+    def download(self, target: NDArray[Any], address: int) -> None:
+        _call("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes, self._enter())
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        _call("cuMemcpyDtoDAsync", target, source, size, self._enter())
+
+    def prepare(self, launches: Sequence[Launch]) -> None:
+        for kernel in {launch.kernel for launch in launches} - self._functions.keys():
+            code = machine_code(kernel, self.architecture)
+            self._enter()
+            module = _call("cuModuleLoadData", code)
+            self._functions[kernel] = _call("cuModuleGetFunction", module, kernel.name.encode())
+
+    def launch(self, launch: Launch) -> None:
+        values = tuple(launch.scalars())
+        shape = (*launch.grid, 1, 1)[:3] + (*launch.block, 1, 1)[:3]
+        arguments = (values, tuple(_C_TYPES[type(value)] for value in values))
+        _call("cuLaunchKernel", self._functions[launch.kernel], *shape, 0, self._enter(), arguments, 0)
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        self.prepare(launches)
+        _call("cuStreamBeginCapture", self._enter(), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        for launch in launches:
+            self.launch(launch)
+        graph = self._hold("cuGraphDestroy", _call("cuStreamEndCapture", self._stream))
+        executable = self._hold("cuGraphExecDestroy", _call("cuGraphInstantiate", graph, 0))
+        _call("cuGraphUpload", executable, self._stream)  # or else its first launch would, in a step
+        return partial(self._replay, executable)
+
+    def _replay(self, executable: Any) -> None:
+        _call("cuGraphLaunch", executable, self._enter())
+
+    def wait(self) -> None:
+        _call("cuStreamSynchronize", self._enter())
+
+    def release(self) -> None:
+        while self._held:
+            self._enter()
+            _call(*self._held.pop())

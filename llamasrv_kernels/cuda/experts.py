@@ -1,0 +1,121 @@
+"""Sends rows to their experts and mixes what comes back.
+
+A *pair* is a row and one of its choices. Pairs are sorted by expert into *places*, with each expert's starting a
+new tile, so that an ordinary product serves all the experts at once.
+"""
+
+from typing import NamedTuple
+
+from numba import cuda
+
+from llamasrv_kernels.cuda.compiler import kernel
+from llamasrv_kernels.cuda.instruction import WARP
+from llamasrv_kernels.cuda.primitives import (
+    divide,
+    exp2,
+    fma,
+    load,
+    load_shared,
+    quotient,
+    shared_memory,
+    store,
+    store2,
+    store_shared,
+)
+from llamasrv_kernels.cuda.records import SPAN, Floats, Target, read_span, write_span
+from llamasrv_kernels.cuda.rowwise import SPAN_WARPS
+from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, select, unrolled
+from llamasrv_kernels.cuda.warp import LOG2_E, LOWEST_KEY, across, greater, lesser, load_real, order_key, store_real
+
+MOST_EXPERTS = 1024
+_tile_counts = shared_memory(4 * MOST_EXPERTS)
+_ZEROS = (ZERO,) * 8
+
+
+class Routes(NamedTuple):
+    used: int
+    choices: int
+    """For each pair, its expert; and likewise its weight and its place."""
+    weights: int
+    places: int
+    rows: int
+    """For each place."""
+    tiles: int
+    place_count: int
+
+
+@unrolled
+def _best_of_warp(key: Address, expert: Address) -> list[Word]:
+    best = across(WARP, narrowed(key), greater)
+    return [best, across(WARP, select(key == best, narrowed(expert), MOST_EXPERTS), lesser)]
+
+
+@unrolled
+def _weight(score: Real, best: Real) -> Real:
+    return exp2((score - best) * LOG2_E)
+
+
+@kernel(WARP)
+def choose(count: int, scores: Floats, routes: Routes) -> None:
+    row, lane = cuda.blockIdx.x, cuda.threadIdx.x
+    if row >= load(count):
+        return
+    start, last_key, last, best_score = scores.address + row * scores.stride, 2**31, 0, ZERO
+    for rank in range(routes.used):
+        best_key, best = LOWEST_KEY, MOST_EXPERTS
+        for expert in range(lane, scores.width, WARP):
+            key = order_key(load_real(start + 4 * expert))
+            if key > best_key and (key < last_key or (key == last_key and expert > last)):
+                best_key, best = key, expert
+        last_key, last = _best_of_warp(best_key, best)
+        score, pair = load_real(start + 4 * last), row * routes.used + rank
+        best_score = best_score if rank else score
+        store(routes.choices + 4 * pair, last)
+        store_real(routes.weights + 4 * pair, _weight(score, best_score))
+
+
+@kernel(MOST_EXPERTS)
+def sort_pairs(count: int, routes: Routes, tile: int, tile_stride: int) -> None:
+    """One block, with a thread for each expert."""
+    expert, pairs, common = cuda.threadIdx.x + WARP * cuda.threadIdx.y, load(count) * routes.used, _tile_counts()
+    own = first_tile = taken = 0
+    for pair in range(pairs):
+        own += load(routes.choices + 4 * pair) == expert
+    own_tiles = quotient(own + tile - 1, tile)
+    store_shared(common + 4 * expert, own_tiles)
+    cuda.syncthreads()
+    for other in range(expert):
+        first_tile += load_shared(common + 4 * other)
+    for index in range(own_tiles):
+        store2(routes.tiles + 8 * (first_tile + index), min(tile, own - index * tile), expert)
+    for pair in range(pairs if own else 0):
+        if load(routes.choices + 4 * pair) == expert:
+            place = first_tile * tile_stride + taken + quotient(taken, tile) * (tile_stride - tile)
+            store(routes.places + 4 * pair, place)
+            store(routes.rows + 4 * place, quotient(pair, routes.used))
+            taken += 1
+    if expert == WARP * cuda.blockDim.y - 1:
+        store(routes.place_count, (first_tile + own_tiles) * tile_stride)
+
+
+@unrolled
+def _add_weighted(sums: list[Real], total: Real, values: list[Real], weight: Real) -> tuple[list[Real], Real]:
+    return [fma(value, weight, before) for value, before in zip(values, sums, strict=True)], total + weight
+
+
+@unrolled
+def _add_mean(values: list[Real], sums: list[Real], total: Real) -> list[Real]:
+    return [value + divide(part, total) for value, part in zip(values, sums, strict=True)]
+
+
+@kernel(WARP * SPAN_WARPS)
+def mix(count: int, routes: Routes, results: Floats, out: Target) -> None:
+    row, span, lane = cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y, cuda.threadIdx.x
+    if row >= load(count) or span * SPAN >= out.width:
+        return
+    sums, total = _ZEROS, ZERO
+    for pair in range(row * routes.used, (row + 1) * routes.used):
+        values = read_span(results.address + load(routes.places + 4 * pair) * results.stride, out.width, span, lane)
+        sums, total = _add_weighted(sums, total, values, load_real(routes.weights + 4 * pair))
+    before = read_span(out.floats + row * out.stride, out.width, span, lane)
+    write_span(out, row, span, lane, _add_mean(before, sums, total))

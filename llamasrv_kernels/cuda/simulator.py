@@ -1,0 +1,63 @@
+"""Numba's CUDA simulator as a card: under NUMBA_ENABLE_CUDASIM=1 it runs the kernels as Python, very slowly."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numba import cuda
+from numpy.typing import NDArray
+
+from llamasrv_kernels.cuda.compiler import Launch
+from llamasrv_kernels.cuda.instruction import GLOBAL_MEMORY
+
+_MEMORY_BYTES = 4 << 30
+
+
+class Simulator:
+    index, name, architecture, multiprocessors = 0, "CUDA simulator", 80, 1
+
+    def __init__(self) -> None:
+        self._used = 0
+
+    def memory(self) -> tuple[int, int]:
+        return _MEMORY_BYTES - self._used, _MEMORY_BYTES
+
+    def allocate(self, size: int) -> int:
+        self._used += size
+        return GLOBAL_MEMORY.allocate(size)
+
+    def staging(self, size: int) -> NDArray[np.uint8]:
+        return np.zeros(size, np.uint8)
+
+    def upload(self, address: int, source: NDArray[Any]) -> None:
+        GLOBAL_MEMORY.at(address, source.nbytes)[:] = source.reshape(-1).view(np.uint8)
+
+    def download(self, target: NDArray[Any], address: int) -> None:
+        target.reshape(-1).view(np.uint8)[:] = GLOBAL_MEMORY.at(address, target.nbytes)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.upload(target, GLOBAL_MEMORY.at(source, size))
+
+    def prepare(self, launches: Sequence[Launch]) -> None:
+        """Nothing is compiled."""
+
+    def launch(self, launch: Launch) -> None:
+        scalars = launch.scalars()
+        arguments = [
+            type(given)(*(next(scalars) for _ in given)) if isinstance(given, tuple) else next(scalars)
+            for given in launch.arguments
+        ]
+        cuda.jit(launch.kernel.function)[launch.grid, launch.block](*(np.float32(a) if type(a) is float else a for a in arguments))
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        def replay() -> None:
+            for launch in launches:
+                self.launch(launch)
+
+        return replay
+
+    def wait(self) -> None:
+        """Everything is done as it is asked for."""
+
+    def release(self) -> None:
+        self._used = 0

@@ -1,0 +1,191 @@
+"""Rotates queries and keys, and writes keys and values to the cache: new ones, or ones that move within it.
+
+A warp takes one head of one token, and each lane one dimension of every block.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numba import cuda
+from numpy.typing import NDArray
+
+from llamasrv_kernels.backend import PAGE_TOKENS
+from llamasrv_kernels.cache_types import BLOCK, CacheType
+from llamasrv_kernels.cuda.compiler import Kernel, Launch, kernel
+from llamasrv_kernels.cuda.instruction import WARP
+from llamasrv_kernels.cuda.paged import STEPS, Layer, Slab, block_bytes
+from llamasrv_kernels.cuda.primitives import (
+    as_real,
+    cosine,
+    divide,
+    fma,
+    from_halves,
+    load,
+    load_byte,
+    load_long,
+    load_short,
+    nearest,
+    sine,
+    store_byte,
+    store_short,
+    to_halves,
+    to_real,
+)
+from llamasrv_kernels.cuda.records import Floats
+from llamasrv_kernels.cuda.tables import Rows, read_row
+from llamasrv_kernels.cuda.tracing import Address, Real, select, unrolled, when
+from llamasrv_kernels.cuda.warp import (
+    INFINITY_BITS,
+    across,
+    folded,
+    greater,
+    lesser,
+    load_real,
+    magnitude_bits,
+    store_real,
+)
+
+_WARPS = 4
+_HALF_OVERFLOW_BITS = 0x477FF000  # 65520, the least that rounds to infinity
+Reader = Callable[[Address], Real]
+"""Gives a dimension of a head."""
+
+
+class Rotation(NamedTuple):
+    turns: int
+    """The address of `turns_of` the frequencies."""
+    pairs: int
+    are_adjacent: int
+
+
+def turns_of(frequencies: tuple[float, ...]) -> NDArray[np.uint64]:
+    """In 2**-64 of a circle. Integers wrap as angles do, so any position is exact with no float64."""
+    return np.array([round(frequency / math.tau * 2**64) % 2**64 for frequency in frequencies], np.uint64)
+
+
+def _head(read: Reader, size: Address, blocks: int, lane: Address) -> list[Real]:
+    return [select(lane + BLOCK * i < size, read(lesser(lane + BLOCK * i, size - 1)), 0.0) for i in range(blocks)]
+
+
+def _rotated(read: Reader, rotation: Rotation, position: Address, magnitude: Real) -> Reader:
+    def turned(dimension: Address) -> list[Real]:
+        is_adjacent, pairs = rotation.are_adjacent != 0, rotation.pairs
+        side = select(is_adjacent, dimension & 1, select(dimension < pairs, 0, 1))
+        pair = select(is_adjacent, dimension >> 1, dimension - side * pairs)
+        partner = read(select(is_adjacent, dimension ^ 1, pair + (1 - side) * pairs))
+        angle = to_real(position * load_long(rotation.turns + 8 * pair) >> 32) * (math.tau / 2**32)
+        return [fma(read(dimension), cosine(angle), partner * sine(angle) * select(side == 0, -1.0, 1.0)) * magnitude]
+
+    return lambda dimension: when(dimension < 2 * rotation.pairs, lambda: turned(dimension), [read(dimension)])[0]
+
+
+def _floats(start: Address) -> Reader:
+    return lambda dimension: load_real(start + 4 * dimension)
+
+
+def _cached(start: Address, kind: CacheType, token: Address, cell_of: Callable[[Address], Address]) -> Reader:
+    def read(dimension: Address) -> Real:
+        block, cell = start + (dimension >> 5) * block_bytes(kind), cell_of(dimension & 31)
+        if kind == "f16":
+            return from_halves(load_short(block + 2 * cell))[0]
+        return to_real(load_byte(block + cell)) * load_real(block + STEPS + 4 * token)
+
+    return read
+
+
+def _write(start: Address, kind: CacheType, token: Address, cell: Address, values: list[Real]) -> None:
+    for i, value in enumerate(values):
+        block = start + i * block_bytes(kind)
+        if kind == "f16":
+            store_short(block + 2 * cell, to_halves(value, 0.0))
+        else:
+            peak = as_real(across(WARP, magnitude_bits(value), greater))
+            store_byte(block + cell, nearest(value * divide(127.0, select(peak > 1e-30, peak, 1e-30))))
+            store_real(block + STEPS + 4 * token, peak * (1 / 127))
+
+
+def _keep(slab: Slab, start: Address, token: Address, lane: Address, keys: list[Real], values: list[Real]) -> None:
+    is_finite = across(WARP, folded(greater, [*map(magnitude_bits, values)]), greater) < _HALF_OVERFLOW_BITS
+    keys = [select(is_finite, key, as_real(INFINITY_BITS + 2**22)) for key in keys]
+    values = [select(is_finite, value, 0.0) for value in values]
+    _write(start, slab.types.keys, token, BLOCK * token + lane, keys)
+    _write(start + slab.values_start, slab.types.values, token, PAGE_TOKENS * lane + token, values)
+
+
+def by_head(each: Kernel, rows: int, heads: int, *arguments: object) -> Launch:
+    warps = min(_WARPS, heads)
+    return each((rows, -(-heads // warps)), (WARP, warps), *arguments)
+
+
+class Projections(NamedTuple):
+    """Buffers of floats. Keys and values have one stride."""
+
+    keys: int
+    values: int
+    stride: int
+
+
+@cache
+def store_kernel(slab: Slab) -> Kernel:
+    """Queries go to `turned` as float16, [row][head][as the tail or the head meets it][dimension]."""
+    query_bytes = 2 * BLOCK * slab.blocks
+
+    @unrolled
+    def turn_query(rows: Rows, layer: Layer, rotation: Rotation, magnitude: Real, queries: Floats, turned: Address, at: list[Address]) -> None:
+        row, head, lane = at
+        seen, read = read_row(rows, row), _floats(queries.address + row * queries.stride + 4 * head * layer.size)
+
+        def write(phase: int, position: Address) -> None:
+            start = turned + (2 * (row * layer.query_heads + head) + phase) * query_bytes + 2 * lane
+            for i, value in enumerate(_head(_rotated(read, rotation, position, magnitude), layer.size, slab.blocks, lane)):
+                store_short(start + 2 * BLOCK * i, to_halves(value, 0.0))
+
+        write(0, seen.position)
+        when(seen.head > 0, lambda: write(1, seen.head + seen.position - seen.tail_start))
+
+    @unrolled
+    def keep(rows: Rows, layer: Layer, rotation: Rotation, magnitude: Real, new: Projections, at: list[Address]) -> None:
+        row, head, lane = at
+        seen, offset = read_row(rows, row), row * new.stride + 4 * head * layer.size
+        page = load(rows.pages + 4 * (seen.tail_table + (seen.position >> 5)))
+        readers = _rotated(_floats(new.keys + offset), rotation, seen.position, magnitude), _floats(new.values + offset)
+        start = layer.slabs + (layer.key_heads * page + head) * slab.size
+        _keep(slab, start, seen.position & 31, lane, *(_head(read, layer.size, slab.blocks, lane) for read in readers))
+
+    @kernel(WARP * _WARPS, slab)
+    def rotate_and_store(
+        rows: Rows, layer: Layer, rotation: Rotation, magnitude: float, new: Projections, queries: Floats, turned: int
+    ) -> None:
+        row, head, lane = cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y, cuda.threadIdx.x
+        if row >= load(rows.count):
+            return
+        if head < layer.query_heads:
+            turn_query(rows, layer, rotation, magnitude, queries, turned, (row, head, lane))
+        elif head < layer.query_heads + layer.key_heads:
+            keep(rows, layer, rotation, magnitude, new, (row, head - layer.query_heads, lane))
+
+    return rotate_and_store
+
+
+@cache
+def move_kernel(slab: Slab) -> Kernel:
+    @unrolled
+    def move(entry: Address, spare: Address, layer: Layer, rotation: Rotation, head: Address, lane: Address) -> None:
+        source, target, shift = (load_long(entry + 8 * i) for i in range(3))
+        start, token = spare + ((source >> 5) * layer.key_heads + head) * slab.size, source & 31
+        keys = _cached(start, slab.types.keys, token, lambda dimension: BLOCK * token + dimension)
+        values = _cached(start + slab.values_start, slab.types.values, token, lambda i: PAGE_TOKENS * i + token)
+        heads = [_head(read, layer.size, slab.blocks, lane) for read in (_rotated(keys, rotation, shift, 1.0), values)]
+        _keep(slab, layer.slabs + ((target >> 5) * layer.key_heads + head) * slab.size, target & 31, lane, *heads)
+
+    @kernel(WARP * _WARPS, slab)
+    def move_tokens(entries: int, spare: int, layer: Layer, rotation: Rotation) -> None:
+        """An entry is three int64: a token's place in `spare`, its new place in `layer`, and its shift."""
+        head = cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y
+        if head < layer.key_heads:
+            move(entries + 24 * cuda.blockIdx.x, spare, layer, rotation, head, cuda.threadIdx.x)
+
+    return move_tokens

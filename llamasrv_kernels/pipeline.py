@@ -1,0 +1,77 @@
+"""A model in parts, each on a processor of its own. The first, which may be the embedding alone, is on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamasrv_kernels.backend import Backend, Batch, PageImage, Result
+from llamasrv_kernels.plan import Attention, Norm, Plan, RopeStore
+
+
+class Stage(Protocol):
+    """A back end for later layers, which takes the rows that the earlier ones made."""
+
+    def run(self, batch: Batch, incoming: NDArray[np.float32]) -> Result: ...
+
+    def read_page(self, page: int) -> PageImage: ...
+
+    def write_page(self, page: int, image: PageImage) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def split_plan(plan: Plan, layers: Sequence[int]) -> list[Plan]:
+    """Parts with those numbers of layers. The first has the embedding, and the last the output."""
+    starts, last_norm = [], 0
+    for index, op in enumerate(plan.operations):
+        if isinstance(op, Norm) and op.source == plan.stream:  # here, no other buffer is live
+            last_norm = index
+        elif isinstance(op, RopeStore):
+            starts.append(last_norm)
+    firsts = [0, *accumulate(layers)]
+    cuts = [0, *(starts[first] for first in firsts[1:-1]), len(plan.operations)]
+    return [
+        replace(
+            plan,
+            operations=tuple(
+                replace(op, layer=op.layer - first) if isinstance(op, RopeStore | Attention) else op
+                for op in plan.operations[start:stop]
+            ),
+            layers=end - first,
+            layer_heads={layer - first: heads for layer, heads in plan.layer_heads.items() if first <= layer < end},
+        )
+        for (start, stop), (first, end) in zip(pairwise(cuts), pairwise(firsts), strict=True)
+    ]
+
+
+class Pipeline:
+    def __init__(self, first: Backend, stages: Sequence[Stage], layers: Sequence[int]) -> None:
+        self._first, self._stages = first, stages
+        self._parts: list[tuple[Backend | Stage, slice]] = [
+            (part, slice(end - count, end))
+            for part, count, end in zip([first, *stages], layers, accumulate(layers), strict=True)
+            if count
+        ]
+
+    def run(self, batch: Batch) -> Result:
+        result = self._first.run(batch)
+        for stage in self._stages:
+            result = stage.run(batch, result.states)
+        return result
+
+    def read_page(self, page: int) -> PageImage:
+        images = [part.read_page(page) for part, _ in self._parts]
+        return {name: np.concatenate([image[name] for image in images]) for name in images[0]}
+
+    def write_page(self, page: int, image: PageImage) -> None:
+        for part, layers in self._parts:
+            part.write_page(page, {name: array[layers] for name, array in image.items()})
+
+    def close(self) -> None:
+        for stage in self._stages:
+            stage.close()
+        self._first.close()
