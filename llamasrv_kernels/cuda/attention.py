@@ -37,7 +37,17 @@ from llamasrv_kernels.cuda.records import SPAN, Target, columns_of, write_span
 from llamasrv_kernels.cuda.rowwise import SPAN_WARPS
 from llamasrv_kernels.cuda.tables import Rows, read_row
 from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, select, unrolled, when
-from llamasrv_kernels.cuda.warp import LOG2_E, added, capped, folded, greater, lesser, load_real, maximum_across, sum_across
+from llamasrv_kernels.cuda.warp import (
+    LOG2_E,
+    added,
+    capped,
+    folded,
+    greater,
+    lesser,
+    load_real,
+    maximum_across,
+    sum_across,
+)
 
 SPLITS = 16
 MOST_WARPS = 4
@@ -70,7 +80,9 @@ def _eight_halves(block: Address, kind: CacheType, cell: Address, steps: list[Wo
         return list(load4(block + 2 * cell))
     # A byte below 0x64 is the float16 that is 1024 more.
     biased = [permute(word ^ 0x80808080, 0x64, picks) for word in load2(block + cell) for picks in (0x4140, 0x4342)]
-    return [fma_halves(fma_halves(pair, 0x3C003C00, 0xE480E480), step, 0) for pair, step in zip(biased, steps, strict=True)]
+    return [
+        fma_halves(fma_halves(pair, 0x3C003C00, 0xE480E480), step, 0) for pair, step in zip(biased, steps, strict=True)
+    ]
 
 
 def _scores(slab: Slab, keys: Address, queries: list[Address], lane: Word) -> list[list[Real]]:
@@ -124,7 +136,9 @@ def attention_kernel(slab: Slab) -> Kernel:
         shaped = when(cap > 0.0, lambda: [capped(score, cap) for score in plain], plain)
         new_peaks, new_totals, weights, fadings = [], [], [], []
         for i, bounds in enumerate(ranges):
-            low, high = (narrowed(lesser(greater(b - first_position, 0), PAGE_TOKENS)) - 8 * (lane & 3) for b in bounds[:2])
+            low, high = (
+                narrowed(lesser(greater(b - first_position, 0), PAGE_TOKENS)) - 8 * (lane & 3) for b in bounds[:2]
+            )
             scores = [select((low <= k) & (high > k), shaped[8 * i + k] * LOG2_E, -np.inf) for k in range(8)]
             new_peaks.append(maximum(peaks[i], maximum_across(4, folded(maximum, scores))))
             fadings.append(exp2(peaks[i] - new_peaks[i]))
@@ -167,18 +181,26 @@ def attention_kernel(slab: Slab) -> Kernel:
             lower += lower_row * (layer.query_heads - group) + key_head * group
             state = nothing
             for is_head in range(1, -1, -1):
-                queries = work.queries + (2 * upper + is_head) * query_bytes, work.queries + (2 * lower + is_head) * query_bytes
+                queries = (
+                    work.queries + (2 * upper + is_head) * query_bytes,
+                    work.queries + (2 * lower + is_head) * query_bytes,
+                )
                 ranges = _seen(rows, upper_row, is_head, work.window), _seen(rows, lower_row, is_head, work.window)
                 lowest = 0 if is_head else _seen(rows, quotient(first, group), 0, work.window)[0] >> 5
                 _, end, table = _seen(rows, quotient(first + count - 1, group), is_head, work.window)
                 page = (lowest & -2 * SPLITS) + 2 * split
                 while page * PAGE_TOKENS < end:
                     if page >= lowest:
-                        start = layer.slabs + (load(rows.pages + 4 * (table + page)) * layer.key_heads + key_head) * slab_bytes
+                        start = (
+                            layer.slabs
+                            + (load(rows.pages + 4 * (table + page)) * layer.key_heads + key_head) * slab_bytes
+                        )
                         state = take_page(state, start, part, queries, ranges, (scale, cap), (page * PAGE_TOKENS, lane))
                     page += 2 * SPLITS - 1 if page & 1 else 1
             start = work.partials + split * each_partial
-            hand_over(state, (start + upper * SPLITS * each_partial, start + lower * SPLITS * each_partial), count, part, lane)
+            hand_over(
+                state, (start + upper * SPLITS * each_partial, start + lower * SPLITS * each_partial), count, part, lane
+            )
             item += cuda.gridDim.x * cuda.blockDim.y
 
     return attend

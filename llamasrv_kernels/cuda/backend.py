@@ -87,15 +87,17 @@ class _Logits:
 class CudaStage:
     """Everything is compiled, loaded and recorded by the time this is built."""
 
-    def __init__(self, plan: Plan, capacity: Capacity, device: Device, threads: int) -> None:
+    def __init__(self, plan: Plan, capacity: Capacity, device: Device, threads: int, multiprocessors: int = 0) -> None:
         if plan.heads.size > _LARGEST_HEAD:
             raise DeviceError(f"a GPU takes heads of up to {_LARGEST_HEAD} dimensions, not {plan.heads.size}")
         self._device, space = device, Workspace(device)
         self._pool = Pool(plan, capacity, space)
-        lowered = Lowering(plan, capacity, space, self._pool, device.multiprocessors)
+        lowered = Lowering(plan, capacity, space, self._pool, multiprocessors or device.multiprocessors)
         upload_matrices(device, space.matrices, threads)
         self._tables, most_rows = lowered.tables, (capacity.rows, capacity.rows, capacity.outputs)
-        self._incoming, self._outgoing = (_Mirror(device, b, capacity.rows) for b in (lowered.incoming, lowered.outgoing))
+        self._incoming, self._outgoing = (
+            _Mirror(device, b, capacity.rows) for b in (lowered.incoming, lowered.outgoing)
+        )
         self._sections = [_Graphs(device, *pair) for pair in zip(lowered.sections, most_rows, strict=False)]
         count = self._tables.count(OUTPUT_ROWS)
         self._logits = _Logits(device, lowered.logits, capacity.outputs, count) if lowered.logits else None

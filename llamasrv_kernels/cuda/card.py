@@ -29,7 +29,9 @@ def find_cards() -> list["Card"]:
     except RuntimeError as error:  # with no driver's library, the bindings raise their own
         raise DeviceError(f"the NVIDIA driver does not answer: {str(error).splitlines()[0]}") from None
     if (version := _call("cuDriverGetVersion")) < _LEAST_DRIVER:
-        raise DeviceError(f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed")
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"
+        )
     return [Card(index) for index in range(_call("cuDeviceGetCount"))]
 
 
@@ -38,7 +40,9 @@ class Card:
         self.index, self._handle = index, _call("cuDeviceGet", index)
         self.name = _call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
         major, minor, self.multiprocessors = (
-            _call("cuDeviceGetAttribute", driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._handle)
+            _call(
+                "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
+            )
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.architecture = 10 * major + minor

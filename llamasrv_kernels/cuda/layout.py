@@ -53,7 +53,9 @@ class QuantizedLayout:
     def head_place(self, word: int) -> tuple[int, int]:
         """Its offset in the panel, and the step from one `g` to the next."""
         start = self.vectors * VECTOR_BYTES
-        return (start + 128 * (word // 4) + 4 * (word % 4), 16) if word < self.head_words & ~3 else (start + 32 * word, 4)
+        return (
+            (start + 128 * (word // 4) + 4 * (word % 4), 16) if word < self.head_words & ~3 else (start + 32 * word, 4)
+        )
 
 
 class FloatLayout:

@@ -1,15 +1,29 @@
 """Turns a plan's operations into launches."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+
+import numpy as np
 
 from llamasrv_kernels.backend import Capacity, DeviceError
 from llamasrv_kernels.cache_types import BLOCK
 from llamasrv_kernels.cuda import attention, experts, rowwise, store
 from llamasrv_kernels.cuda.compiler import Launch
 from llamasrv_kernels.cuda.instruction import WARP
-from llamasrv_kernels.cuda.layout import layout_of
+from llamasrv_kernels.cuda.layout import Layout, layout_of
 from llamasrv_kernels.cuda.pool import Pool
-from llamasrv_kernels.cuda.product import NARROW, SINGLE, WIDE, Tokens, choose_tile, product, smallest_tile, tile_stride
+from llamasrv_kernels.cuda.product import (
+    NARROW,
+    SINGLE,
+    WIDE,
+    Matrix,
+    Tokens,
+    choose_tile,
+    product,
+    smallest_tile,
+    tile_stride,
+)
 from llamasrv_kernels.cuda.records import Rounding, Target
 from llamasrv_kernels.cuda.rowwise import by_span
 from llamasrv_kernels.cuda.tables import ALL_ROWS, KEPT_ROWS, OUTPUT_ROWS, TILES, Tables, most_tiles
@@ -170,7 +184,9 @@ class Lowering:
             self._rounded.add((name, layout.rounding))
         matrix = self._space.matrix([weights], outs, biases, accumulates)
         tokens = Tokens(source.records(layout.rounding), self._count)
-        self._add(lambda rows: product(layout, choose_tile(layout, rows, matrix, self._multiprocessors), rows, matrix, tokens))
+        self._add(
+            lambda rows: product(layout, choose_tile(layout, rows, matrix, self._multiprocessors), rows, matrix, tokens)
+        )
 
     def _logits(self, op: Logits) -> None:
         self.sections.append([])
@@ -189,13 +205,22 @@ class Lowering:
         partial_width = heads.queries * attention.SPLITS * attention.partial_bytes(slab.blocks) // 4
         partials = self._space.buffer("partial attention", most, partial_width).floats.address
         new = (heads.magnitude, store.Projections(keys.address, values.address, keys.stride), queries, turned)
-        self._add(lambda rows: store.by_head(store.store_kernel(slab), rows, heads.queries + heads.keys, seen, layer, rotation, *new))
+        self._add(
+            lambda rows: store.by_head(
+                store.store_kernel(slab), rows, heads.queries + heads.keys, seen, layer, rotation, *new
+            )
+        )
         tiles = (self.tables.count(TILES), self.tables.address("tiles"))
         work = attention.Work(*tiles, turned, partials, op.window or attention.NO_WINDOW)
         scale, target = heads.size**-0.5 if op.scale is None else op.scale, self._target(op.out)
 
         def attend(rows: int) -> Launch:
-            items = most_tiles(rows, heads.queries // heads.keys) * heads.keys * attention.value_parts(slab) * attention.SPLITS
+            items = (
+                most_tiles(rows, heads.queries // heads.keys)
+                * heads.keys
+                * attention.value_parts(slab)
+                * attention.SPLITS
+            )
             warps = 1 if rows == 1 else attention.MOST_WARPS  # a little work should still reach every multiprocessor
             blocks = min(-(-items // warps), _ATTENTION_BLOCKS * self._multiprocessors)
             return attention.attention_kernel(slab)((blocks,), (WARP, warps), seen, layer, work, scale, op.cap)
@@ -208,7 +233,7 @@ class Lowering:
         total, count, out = len(op.gates), self._count, self._buffer(op.out).target()
         if total > experts.MOST_EXPERTS:
             raise DeviceError(f"a GPU takes up to {experts.MOST_EXPERTS} experts, not {total}")
-        smallest = max(smallest_tile(layout_of(weights[0].type)) for weights in (op.gates, op.ups, op.downs))
+        smallest = max(smallest_tile(layout_of(weight.type)) for weight in op.gates + op.ups + op.downs)
 
         def tile(rows: int) -> int:
             return smallest if rows == SINGLE else WIDE if 2 * rows * op.used >= WIDE * total else NARROW
@@ -219,26 +244,46 @@ class Lowering:
         most = max(map(places, {*size_classes(self._capacity.rows)}))
         inner, width = op.gates[0].shape
         source, gate, up, activated, results = (
-            self._space.buffer(f"expert {i}", most, size) for i, size in enumerate((width, inner, inner, inner, out.width))
+            self._space.buffer(f"expert {i}", most, size)
+            for i, size in enumerate((width, inner, inner, inner, out.width))
         )
         routes = experts.Routes(op.used, *(self._space.buffer(f"route {i}", 1, most).floats.address for i in range(6)))
 
         def multiply(buffer: Buffer, stacks: Sequence[Sequence[Weight]], outs: list[Buffer]) -> None:
-            layout, matrix = layout_of(stacks[0][0].type), self._space.matrix(list(zip(*stacks, strict=True)), outs)
-            tokens = Tokens(buffer.records(layout.rounding), routes.place_count, routes.tiles)
-            self._add(lambda rows: product(layout, tile(rows), places(rows), matrix, tokens))
+            for kind in dict.fromkeys(weight.type for weight in stacks[0]):
+                is_member = np.array([weight.type == kind for weight in stacks[0]])
+                members = self._space.constant((is_member.cumsum() * is_member - 1).astype(np.int32))
+                matrix = self._space.matrix(list(compress(zip(*stacks, strict=True), is_member)), outs)
+                tokens = Tokens(buffer.records(layout_of(kind).rounding), routes.place_count, routes.tiles, members)
+                self._add(partial(multiplying, layout_of(kind), matrix, tokens))
 
-        scores, rounded = self._buffer(op.scores).floats, source.target({*map(_rounding, op.gates + op.ups)}, floats=False)
+        def multiplying(layout: Layout, matrix: Matrix, tokens: Tokens, rows: int) -> Launch:
+            return product(layout, tile(rows), places(rows), matrix, tokens)
+
+        scores, rounded = (
+            self._buffer(op.scores).floats,
+            source.target({*map(_rounding, op.gates + op.ups)}, floats=False),
+        )
         self._add(lambda rows: experts.choose((rows,), (WARP,), count, scores, routes))
-        self._add(lambda rows: experts.sort_pairs((1,), (WARP, -(-total // WARP)), count, routes, tile(rows), tile_stride(tile(rows))))
+        self._add(
+            lambda rows: experts.sort_pairs(
+                (1,), (WARP, -(-total // WARP)), count, routes, tile(rows), tile_stride(tile(rows))
+            )
+        )
         gathering = (routes.place_count, self._buffer(op.source).floats, routes.rows, 0, rounded)
         self._add(lambda rows: by_span(rowwise.gather, places(rows), width, *gathering))
-        if op.gates[0].type == op.ups[0].type:
+        if all(gate.type == up.type for gate, up in zip(op.gates, op.ups, strict=True)):
             multiply(source, [op.gates, op.ups], [gate, up])
         else:
             multiply(source, [op.gates], [gate])
             multiply(source, [op.ups], [up])
-        activating = (routes.place_count, gate.floats, up.floats.address, 0, activated.target([_rounding(op.downs[0])], floats=False))
+        activating = (
+            routes.place_count,
+            gate.floats,
+            up.floats.address,
+            0,
+            activated.target({*map(_rounding, op.downs)}, floats=False),
+        )
         self._add(lambda rows: by_span(rowwise.activation_kernel("silu"), places(rows), inner, *activating))
         multiply(activated, [op.downs], [results])
         mixing = (count, routes, results.floats, out)

@@ -29,7 +29,9 @@ class Pool:
         self._layer_bytes = capacity.pages * self._page_bytes
         self._start = space.memory.allocate(capacity.pages * page_bytes(plan.heads, plan.layers, capacity))
         self._spare, self._entries = self._address(plan.layers, 0), self._address(plan.layers + 1, 0)
-        self._turns = {heads: space.constant(turns_of(heads.frequencies)) for heads in {plan.heads, *plan.layer_heads.values()}}
+        self._turns = {
+            heads: space.constant(turns_of(heads.frequencies)) for heads in {plan.heads, *plan.layer_heads.values()}
+        }
 
     def _address(self, layer: int, page: int) -> int:
         return self._start + layer * self._layer_bytes + page * self._page_bytes

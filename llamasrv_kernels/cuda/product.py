@@ -29,7 +29,7 @@ from llamasrv_kernels.cuda.primitives import (
     store_shared,
 )
 from llamasrv_kernels.cuda.records import EXTRA_VECTOR, EXTRAS, OCTET, QUANT_VECTOR, RECORD_BYTES
-from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, unrolled, when
+from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, select, unrolled, when
 from llamasrv_kernels.cuda.warp import load_real, store_real
 
 SINGLE, NARROW, WIDE = 1, 16, 64
@@ -57,6 +57,8 @@ class Tokens(NamedTuple):
     """The address of their number."""
     tiles: int = 0
     """For experts, two int32 for each tile: its tokens, and its expert."""
+    members: int = 0
+    """For each expert, its place in the matrix, or -1 if it is in one of another type."""
 
 
 def slice_panels(panels: int) -> int:
@@ -89,9 +91,15 @@ def choose_tile(layout: Layout, rows: int, matrix: Matrix, multiprocessors: int)
 
 @unrolled
 def _locate(tokens: Tokens, tile: Address, first: Address) -> list[Word]:
-    """How many tokens there are from `first` on, and their expert."""
+    """How many tokens there are from `first` on, and their expert's place in the matrix."""
+
+    def look_up() -> list[Word]:
+        count, expert = load2(tokens.tiles + 8 * tile)
+        place = load(tokens.members + 4 * expert)
+        return [select(place < 0, 0, count), place]
+
     left = narrowed(load(tokens.count) - first)
-    return when((left > 0) & (tokens.tiles != 0), lambda: load2(tokens.tiles + 8 * tile), [left, 0])
+    return when((left > 0) & (tokens.tiles != 0), look_up, [left, 0])
 
 
 def _record(read: Callable[[Any], list[Word]], start: Any, lane: Any, cells: int) -> Record:

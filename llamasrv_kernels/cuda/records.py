@@ -125,9 +125,7 @@ def write_span(target: Target, row: Address, span: Address, lane: Address, value
         factor = divide(_HALF_PEAK, largest)
         pairs = [(a * factor, b * factor) for a, b in zip(values[::2], values[1::2], strict=True)]
         leading = [to_halves(*pair) for pair in pairs]
-        rests = [
-            to_halves(a - x, b - y) for (a, b), (x, y) in zip(pairs, map(from_halves, leading), strict=True)
-        ]
+        rests = [to_halves(a - x, b - y) for (a, b), (x, y) in zip(pairs, map(from_halves, leading), strict=True)]
         store4(record + quants + QUANT_VECTOR * 2 * (unit & 1), *leading)
         store4(record + quants + QUANT_VECTOR * (2 * (unit & 1) + 1), *rests)
         store(record + extras, as_word(largest * (1 / _HALF_PEAK)))

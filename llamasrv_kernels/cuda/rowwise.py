@@ -68,7 +68,9 @@ def _mean(places: Address, warps: Address, lane: Address, width: Address) -> Rea
 
 
 @unrolled
-def _normed(values: list[Real], mean: Real, scale: Real, how: Norming, out: Target, row: Address, at: list[Address]) -> list[Real]:
+def _normed(
+    values: list[Real], mean: Real, scale: Real, how: Norming, out: Target, row: Address, at: list[Address]
+) -> list[Real]:
     def plus(start: Address) -> Callable[[], list[Real]]:
         return lambda: [a + b for a, b in zip(values, read_span(start, out.width, *at), strict=True)]
 
@@ -94,7 +96,10 @@ def norm(count: int, source: Floats, how: Norming, epsilon: float, out: Target) 
         mean = _mean(common + 4 * _NORM_WARPS, warps, lane, width)
     span = warp
     while span < spans:
-        squares, span = _add_squares(squares, read_span(start, width, span, lane), mean, width, span, lane), span + warps
+        squares, span = (
+            _add_squares(squares, read_span(start, width, span, lane), mean, width, span, lane),
+            span + warps,
+        )
     _offer(common + 4 * warp, squares)
     cuda.syncthreads()
     scale, span = inverse_root(_plus(_mean(common, warps, lane, width), epsilon)), warp
@@ -119,7 +124,11 @@ def _gelu(x: Real, _: Real) -> Real:
     return x * logistic(fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi))
 
 
-_FUNCTIONS: dict[str, Callable[[Real, Real], Real]] = {"silu": lambda x, _: x * logistic(x), "gelu": _gelu, "cap": capped}
+_FUNCTIONS: dict[str, Callable[[Real, Real], Real]] = {
+    "silu": lambda x, _: x * logistic(x),
+    "gelu": _gelu,
+    "cap": capped,
+}
 
 
 @cache

@@ -26,7 +26,9 @@ from llamasrv_kernels.cuda.tracing import Address, Word, narrowed, select, unrol
 from llamasrv_kernels.cuda.warp import LOWEST_KEY, across, added, folded, greater, lesser, order_key
 
 WARPS, MOST_CANDIDATES = 8, 2 * SHORTLIST - 1
-CANDIDATES = np.dtype([("count", np.int32, (2,)), ("entries", [("token", np.int32), ("logit", np.float32)], MOST_CANDIDATES)])
+CANDIDATES = np.dtype(
+    [("count", np.int32, (2,)), ("entries", [("token", np.int32), ("logit", np.float32)], MOST_CANDIDATES)]
+)
 """If the first of `count` is above `MOST_CANDIDATES`, the entries are of no use."""
 _GROUPS, _LOADS, _ROW_BYTES = 4 * WARP * WARPS, 4, CANDIDATES.itemsize
 _common = shared_memory(4 * _GROUPS + 8)

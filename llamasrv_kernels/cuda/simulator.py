@@ -47,7 +47,9 @@ class Simulator:
             type(given)(*(next(scalars) for _ in given)) if isinstance(given, tuple) else next(scalars)
             for given in launch.arguments
         ]
-        cuda.jit(launch.kernel.function)[launch.grid, launch.block](*(np.float32(a) if type(a) is float else a for a in arguments))
+        cuda.jit(launch.kernel.function)[launch.grid, launch.block](
+            *(np.float32(a) if type(a) is float else a for a in arguments)
+        )
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         def replay() -> None:

@@ -134,20 +134,32 @@ def store_kernel(slab: Slab) -> Kernel:
     query_bytes = 2 * BLOCK * slab.blocks
 
     @unrolled
-    def turn_query(rows: Rows, layer: Layer, rotation: Rotation, magnitude: Real, queries: Floats, turned: Address, at: list[Address]) -> None:
+    def turn_query(
+        rows: Rows,
+        layer: Layer,
+        rotation: Rotation,
+        magnitude: Real,
+        queries: Floats,
+        turned: Address,
+        at: list[Address],
+    ) -> None:
         row, head, lane = at
         seen, read = read_row(rows, row), _floats(queries.address + row * queries.stride + 4 * head * layer.size)
 
         def write(phase: int, position: Address) -> None:
             start = turned + (2 * (row * layer.query_heads + head) + phase) * query_bytes + 2 * lane
-            for i, value in enumerate(_head(_rotated(read, rotation, position, magnitude), layer.size, slab.blocks, lane)):
+            for i, value in enumerate(
+                _head(_rotated(read, rotation, position, magnitude), layer.size, slab.blocks, lane)
+            ):
                 store_short(start + 2 * BLOCK * i, to_halves(value, 0.0))
 
         write(0, seen.position)
         when(seen.head > 0, lambda: write(1, seen.head + seen.position - seen.tail_start))
 
     @unrolled
-    def keep(rows: Rows, layer: Layer, rotation: Rotation, magnitude: Real, new: Projections, at: list[Address]) -> None:
+    def keep(
+        rows: Rows, layer: Layer, rotation: Rotation, magnitude: Real, new: Projections, at: list[Address]
+    ) -> None:
         row, head, lane = at
         seen, offset = read_row(rows, row), row * new.stride + 4 * head * layer.size
         page = load(rows.pages + 4 * (seen.tail_table + (seen.position >> 5)))

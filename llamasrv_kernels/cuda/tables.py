@@ -37,7 +37,9 @@ def tiles_of(rows: list[Row], group: int) -> list[tuple[int, int]]:
     """
 
     def continues(before: Row, row: Row) -> bool:
-        is_next = row.position == before.position + 1 and row.head >= before.head and row.tail_start >= before.tail_start
+        is_next = (
+            row.position == before.position + 1 and row.head >= before.head and row.tail_start >= before.tail_start
+        )
         return is_next and (row.head_table, row.tail_table) == (before.head_table, before.tail_table)
 
     starts = [0, *(i for i, pair in enumerate(pairwise(rows), 1) if not continues(*pair)), len(rows)]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamasrv_kernels.backend import DeviceError
 from llamasrv_kernels.cuda.device import Memory
 from llamasrv_kernels.cuda.layout import BAND
 from llamasrv_kernels.cuda.product import WIDE, Matrix, slice_panels
@@ -70,8 +69,6 @@ class Workspace:
     ) -> Matrix:
         """For each expert, or just once: weights of one type and width, stacked so that one launch serves `outs`."""
         stacked = [weight for weights in experts for weight in weights]
-        if other := next((weight for weight in stacked if weight.type != stacked[0].type), None):
-            raise DeviceError(f"on a GPU, {other.name} must have the type of {stacked[0].name}")
         starts = np.cumsum([0, *map(matrix_bytes, stacked)]).tolist()
         address = self.memory.allocate(starts[-1])
         self.matrices += [(address + start, weight) for start, weight in zip(starts, stacked, strict=False)]

@@ -1,6 +1,6 @@
 """Builds back ends for tiny models, and the batches that run through them."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from llamasrv.model.rope import RopeOverrides
 from llamasrv_kernels.backend import PAGE_TOKENS, Batch, Capacity, Row
 from llamasrv_kernels.cache_types import CacheTypes
 from llamasrv_kernels.cpu.backend import CpuBackend
+from llamasrv_kernels.cuda.cards import spread
 from llamasrv_kernels.reference import ReferenceBackend
+from tests.support.gpu.driver import devices
 
 PAGES_PER_SEQUENCE = 8
 
@@ -31,7 +33,15 @@ def reference(plan, types=()):
     return closing(ReferenceBackend(plan, _capacity(types)))
 
 
-BACKENDS = [cpu]
+@contextmanager
+def cuda(plan, threads=2, types=()):
+    with devices() as [device, *_]:
+        shares = [(device, plan.layers)] if plan.layers else []
+        with closing(spread(plan, _capacity(types), shares, threads)) as backend:
+            yield backend
+
+
+BACKENDS = [cpu, cuda]
 """Those that are held to the reference. Each takes a plan, `threads` and the cache's `types`."""
 
 

@@ -6,9 +6,10 @@ handles need its context, launches have limits, and after a fault everything fai
 
 import ctypes
 import mmap
+import os
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -19,6 +20,7 @@ from llamasrv_kernels.cuda import card
 from tests.support.gpu import host
 from tests.support.gpu.twins import BASE
 
+IS_REAL = os.environ.get("LLAMASRV_TEST_GPU") == "1"
 _SPACE = 64 << 30
 _MOST_DIRTIED = 1 << 20  # more would only take time
 Status = real.CUresult
@@ -230,3 +232,10 @@ def pretend(*cards, version=13000):
     stand_in = PretendDriver(list(cards), version)
     with mock.patch.multiple(card, driver=stand_in, machine_code=stand_in.machine_code):
         yield stand_in
+
+
+@contextmanager
+def devices():
+    """The real cards under LLAMASRV_TEST_GPU=1, and else a pretend one."""
+    with nullcontext() if IS_REAL else pretend(PretendCard(total=_SPACE // 2)):
+        yield card.find_cards()

@@ -42,7 +42,8 @@ def compiled(kernel):
 
 
 def _for_host(ir, entry):
-    sites, names, declarations = itertools.count(1), {i.ptx: name for name, i in INSTRUCTIONS.items()}, {}
+    sites, declarations = itertools.count(1), {}
+    names = {(defined.ptx, twins.result_type(defined.outputs)): name for name, defined in INSTRUCTIONS.items()}
 
     def twin(match):
         kind, ptx, operands = match.groups()
@@ -50,8 +51,9 @@ def _for_host(ir, entry):
             return f"f{arithmetic[1]} {operands.replace(', float', ',')}"
         if shared := re.search(r"common\[(\d+)\]", ptx):
             return f"call i32 @twin.shared_memory(i32 {shared[1]})"
-        declarations[f"declare {kind} @twin.{names[ptx]}({twins.parameters(names[ptx])})"] = None
-        return f"call {kind} @twin.{names[ptx]}({', '.join(filter(None, [f'i32 {next(sites)}', operands]))})"
+        name = names[ptx, kind]
+        declarations[f"declare {kind} @twin.{name}({twins.parameters(name)})"] = None
+        return f"call {kind} @twin.{name}({', '.join(filter(None, [f'i32 {next(sites)}', operands]))})"
 
     [(name, parameters)] = re.findall(r'define void @"(\w+)"\((.*)\)', ir)
     ir = re.sub(r'^(target |@"llvm.used"|!(?!\d+ = !\{ !"branch)|declare .*llvm\.nvvm).*', "", ir, flags=re.M)
@@ -66,7 +68,10 @@ def _for_host(ir, entry):
             *(f"declare i32 @read.{register}()" for register in twins.REGISTERS),
             "declare i32 @twin.shared_memory(i32)\ndeclare void @meet_block(i32)\n@arguments = external global ptr",
             f"define void @{entry}() {{\n%all = load ptr, ptr @arguments",
-            *(f"%p{i} = getelementptr i64, ptr %all, i32 {i}\n%a{i} = load {k}, ptr %p{i}" for i, k in enumerate(kinds)),
+            *(
+                f"%p{i} = getelementptr i64, ptr %all, i32 {i}\n%a{i} = load {k}, ptr %p{i}"
+                for i, k in enumerate(kinds)
+            ),
             f"call void @{entry}.body({', '.join(f'{kind} %a{i}' for i, kind in enumerate(kinds))})\nret void\n}}",
         ]
     ), kinds
@@ -129,8 +134,17 @@ def load(kernel):
 
 def run(kernel, grid, block, values, memory, owned):
     address, kinds = load(kernel)
-    arguments = np.array([np.float32(v).view(np.int32) if k == "float" else v for k, v in zip(kinds, values, strict=True)], np.int64)
-    state = {"fault": 0, "thread": _CALLER, "threads": block[0] * block[1], "shared_size": 0, "ctaid.x": 0, "ctaid.y": 0}
+    arguments = np.array(
+        [np.float32(v).view(np.int32) if k == "float" else v for k, v in zip(kinds, values, strict=True)], np.int64
+    )
+    state = {
+        "fault": 0,
+        "thread": _CALLER,
+        "threads": block[0] * block[1],
+        "shared_size": 0,
+        "ctaid.x": 0,
+        "ctaid.y": 0,
+    }
     state |= {"ntid.x": block[0], "ntid.y": block[1], "nctaid.x": grid[0], "nctaid.y": grid[1], "entry": address}
     state |= {"arguments": arguments.ctypes.data, "memory": memory.ctypes.data, "owned": owned.ctypes.data}
     with _one_launch:

@@ -369,9 +369,15 @@ def parameters(name):
 
 
 def runtime_ir():
-    parts = [_RUNTIME, *(f"@{name} = global i32 0" for name in WORDS), *(f"@{name} = global ptr null" for name in POINTERS)]
+    parts = [
+        _RUNTIME,
+        *(f"@{name} = global i32 0" for name in WORDS),
+        *(f"@{name} = global ptr null" for name in POINTERS),
+    ]
     parts += [f"define i32 @read.{name}() {{\n%r = load i32, ptr @{name}\nret i32 %r\n}}" for name in REGISTERS[2:]]
     for name, body in _bodies().items():
         kind = result_type(INSTRUCTIONS[name].outputs)
-        parts.append(f"define {kind} @twin.{name}({parameters(name)}) {{\n{body}\nret {kind} {'%r' * (kind != 'void')}\n}}")
+        parts.append(
+            f"define {kind} @twin.{name}({parameters(name)}) {{\n{body}\nret {kind} {'%r' * (kind != 'void')}\n}}"
+        )
     return "\n".join(parts)

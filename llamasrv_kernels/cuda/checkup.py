@@ -1,0 +1,179 @@
+"""Tries a card before it is trusted: each instruction against its twin, and a model's kernels against the reference."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numba import cuda
+
+from llamasrv_kernels.backend import PAGE_TOKENS, SHORTLIST, Batch, Capacity, DeviceError, Move, Row
+from llamasrv_kernels.cache_types import CacheTypes
+from llamasrv_kernels.cuda.backend import CudaStage
+from llamasrv_kernels.cuda.compiler import kernel
+from llamasrv_kernels.cuda.device import Device
+from llamasrv_kernels.cuda.instruction import INSTRUCTIONS, WARP, Instruction
+from llamasrv_kernels.cuda.primitives import as_real, as_word, load, store
+from llamasrv_kernels.cuda.product import WIDE
+from llamasrv_kernels.cuda.tracing import Address, unrolled
+from llamasrv_kernels.pipeline import Pipeline, split_plan
+from llamasrv_kernels.plan import (
+    Attention,
+    Embed,
+    Experts,
+    Logits,
+    Matmul,
+    Norm,
+    Operation,
+    Plan,
+    RopeStore,
+    Weight,
+)
+from llamasrv_kernels.reference import ReferenceBackend
+from llamasrv_kernels.synthetic import random_weight
+
+_PROBED = {name: defined for name, defined in INSTRUCTIONS.items() if defined.kind != "memory"}
+_MOST_OPERANDS = 10
+_WIDTH, _VOCABULARY, _EXPERTS, _TOKENS, _MOST_LAYERS = 512, 1100, 3, 40, 4
+_MOST_ERROR = 0.15  # rounded activations explain up to a third of this, and a wrong kernel gives about 1
+
+
+@unrolled
+def _try_each(start: Address) -> None:
+    """Operands lie [instruction][operand][lane], and results replace them."""
+    for index, defined in enumerate(_PROBED.values()):
+        places = [start + 4 * WARP * (_MOST_OPERANDS * index + i) for i in range(_MOST_OPERANDS)]
+        pairs = zip(defined.inputs, places, strict=False)
+        results = defined.primitive(*(as_real(load(at)) if letter == "f" else load(at) for letter, at in pairs))
+        for letter, at, result in zip(
+            defined.outputs, places, results if defined.outputs[1:] else [results], strict=False
+        ):
+            store(at, as_word(result) if letter == "f" else result)
+
+
+@kernel(WARP)
+def probe(operands: int) -> None:
+    _try_each(operands + 4 * cuda.threadIdx.x)
+
+
+def _agrees(defined: Instruction, given: Any, results: Any) -> bool:
+    operands = [
+        words.view(np.float32) if letter == "f" else words for letter, words in zip(defined.inputs, given, strict=False)
+    ]
+    if defined.kind == "collective":
+        expected = np.array(defined.run_twin(*operands))
+    else:
+        lanes = zip(
+            *(operand if operand.dtype == np.float32 else operand.tolist() for operand in operands), strict=True
+        )
+        expected = np.array([defined.run_twin(*lane) for lane in lanes]).T
+    if "f" in defined.outputs:
+        return np.allclose(results[: len(expected)].view(np.float32), expected, 1e-5, 1e-4)
+    return np.array_equal(results[: len(expected)], expected.astype(np.int32))
+
+
+def check_primitives(device: Device) -> None:
+    rng, shape = np.random.default_rng(0), (len(_PROBED), _MOST_OPERANDS, WARP)
+    given = rng.uniform(-2, 2, (*shape, 2)).astype(np.float16).view(np.int32)[..., 0]  # sound as halves and as bytes
+    for operands, defined in zip(given, _PROBED.values(), strict=True):
+        for words in (operands[i] for i, letter in enumerate(defined.inputs) if letter == "f"):
+            words.view(np.float32)[:] = rng.uniform(0.1, 3, WARP)
+    address, results = device.allocate(given.nbytes), np.empty_like(given)
+    device.upload(address, given)
+    device.prepare([launch := probe((1,), (WARP,), address)])
+    device.launch(launch)
+    device.download(results, address)
+    device.wait()
+    device.release()
+    outcomes = zip(_PROBED.items(), given, results, strict=True)
+    if wrong := [name for (name, defined), *tried in outcomes if not _agrees(defined, *tried)]:
+        raise DeviceError(f"{device.name} failed its check: wrong results from {', '.join(wrong)}")
+
+
+def _unlike_layers(plan: Plan) -> Plan:
+    """With only the last layer of each kind, which is to say of each set of operations and types."""
+    embedding, *layers = split_plan(plan, [0, *[1] * plan.layers])
+    kinds = {(len(layer.operations), *(weight.type for weight in layer.matrices)): layer for layer in layers[:-1]}
+    operations = list(embedding.operations)
+    for index, layer in enumerate(chosen := [*list(kinds.values())[: _MOST_LAYERS - 1], layers[-1]]):
+        operations += [
+            replace(op, layer=index) if isinstance(op, RopeStore | Attention) else op for op in layer.operations
+        ]
+    return replace(plan, operations=tuple(operations), layers=len(chosen), layer_heads={})
+
+
+def miniature(plan: Plan) -> Plan:
+    """A small model with random weights that needs the same kernels."""
+    plan, rng = _unlike_layers(plan), np.random.default_rng(0)
+    heads = replace(plan.heads, keys=1, queries=math.gcd(plan.heads.queries, 512 // math.gcd(plan.heads.size, 256)))
+    widths = dict.fromkeys(plan.widths, _WIDTH)
+    for op in plan.operations:
+        if isinstance(op, RopeStore):
+            widths |= dict.fromkeys((op.keys, op.values), heads.size)
+        elif isinstance(op, Attention):
+            widths |= dict.fromkeys((op.queries, op.out), heads.queries * heads.size)
+        elif isinstance(op, Experts):
+            widths[op.scores] = min(_EXPERTS, len(op.gates))
+
+    def like(weight: Weight, *shape: int) -> Weight:
+        return random_weight(rng, f"{weight.name} {shape}", weight.type, *shape, spread=1 if len(shape) == 1 else None)
+
+    def shrunk(op: Operation) -> Operation:
+        match op:
+            case Embed():
+                return Embed(random_weight(rng, "embedding", Type.F32, _TOKENS, _WIDTH, spread=1), op.out)
+            case Norm():
+                run = widths[op.source] if op.weight.shape[0] == plan.widths[op.source] else heads.size
+                return replace(op, weight=like(op.weight, run), bias=op.bias and like(op.bias, run))
+            case Matmul():
+                weight = like(op.weight, widths[op.out], widths[op.source])
+                return replace(op, weight=weight, bias=op.bias and like(op.bias, widths[op.out]))
+            case Experts():  # all are used, so that rounding cannot change which
+                gates, ups, downs = (
+                    tuple(like(weight, _WIDTH, _WIDTH) for weight in weights[:_EXPERTS])
+                    for weights in (op.gates, op.ups, op.downs)
+                )
+                return replace(op, used=len(gates), gates=gates, ups=ups, downs=downs)
+            case Attention():
+                return replace(op, scale=heads.size**-0.5 / 2)
+            case Logits():
+                return replace(op, weight=like(op.weight, _VOCABULARY, _WIDTH))
+        return op
+
+    return replace(plan, operations=tuple(map(shrunk, plan.operations)), widths=widths, heads=heads)
+
+
+def _batch(start: int, adapters: int, **changes: Any) -> Batch:
+    rows = [Row(position, position, 0, 0, 0, 0) for position in range(start, _TOKENS)]
+    return replace(Batch(rows, [0, 1], [len(rows) - 1], adapter_scales=[(0.5,) * adapters] * len(rows)), **changes)
+
+
+def check_kernels(device: Device, plan: Plan, types: CacheTypes) -> None:
+    small, capacity = miniature(plan), Capacity(WIDE, WIDE, 2 * PAGE_TOKENS, 2, types)
+    layers = [0, small.layers]
+    embedding, rest = split_plan(small, layers)
+    stage = CudaStage(rest, capacity, device, threads=1, multiprocessors=1)  # so that even it gets wide tiles
+    whole = _batch(0, plan.adapters, outputs=list(range(_TOKENS)))
+    moving = _batch(_TOKENS - 1, plan.adapters, moves=[Move([*range(20, 39)], [*range(19)], -20)])
+
+    def require(holds: Any, fault: str) -> None:
+        if not holds:
+            raise DeviceError(f"{device.name} failed its check: {fault}")
+
+    def compare(batch: Batch) -> Any:
+        got, expected = backend.run(batch).logits.copy(), oracle.run(batch).logits
+        error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
+        require(error < _MOST_ERROR, f"a small model's logits are off by {error:.0%}")
+        return got[-1]
+
+    oracle = ReferenceBackend(small, capacity)
+    with closing(Pipeline(ReferenceBackend(embedding, capacity), [stage], layers)) as backend:
+        last = compare(whole)
+        for count in (1, 11):
+            again = backend.run(_batch(_TOKENS - count, plan.adapters)).logits[0]
+            require(np.array_equal(again, last), f"a batch of {count} gives other logits than one of {_TOKENS}")
+        listed, best = backend.run(_batch(_TOKENS - 1, plan.adapters, shortlisted={0})).logits[0], last.argsort()
+        require(np.array_equal(np.sort(listed)[-SHORTLIST:], last[best[-SHORTLIST:]]), "the best logits are lost")
+        compare(moving)
