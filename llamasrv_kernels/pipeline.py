@@ -51,9 +51,10 @@ def split_plan(plan: Plan, layers: Sequence[int]) -> list[Plan]:
 class Pipeline:
     def __init__(self, first: Backend, stages: Sequence[Stage], layers: Sequence[int]) -> None:
         self._first, self._stages = first, stages
-        self._parts: list[tuple[Backend | Stage, slice]] = [
+        parts: list[Backend | Stage] = [first, *stages]
+        self._parts = [
             (part, slice(end - count, end))
-            for part, count, end in zip([first, *stages], layers, accumulate(layers), strict=True)
+            for part, count, end in zip(parts, layers, accumulate(layers), strict=True)
             if count
         ]
 

@@ -126,7 +126,7 @@ GROUPS = {
             "N_GPU_LAYERS",
         ),
         Flag("-ts --tensor-split", "tensor_split", "each card's share, as 3,1", values.shares, "TENSOR_SPLIT"),
-        Flag("-mg --main-gpu", "main_gpu", "the only card, or with -ts the last in turn", integer(0), "MAIN_GPU"),
+        Flag("-mg --main-gpu", "main_gpu", "card that takes the last layers", integer(0), "MAIN_GPU"),
         Flag("--mlock", "mlock", "keep memory from being swapped out", variable="MLOCK"),
     ),
     "HTTP": (

@@ -1,5 +1,7 @@
 """Fits the context and the cache to the settings and to the memory that is free."""
 
+from dataclasses import replace
+
 from llamasrv.cache.window import Window, pages_for
 from llamasrv.config import Config
 from llamasrv.engine.draft.policy import MOST_STREAMS
@@ -11,38 +13,62 @@ from llamasrv_kernels.cache_types import CacheTypes
 
 _DEFAULT_SLOTS = 4
 _MIB = 1 << 20
-_HEADROOM = 256 * _MIB  # for buffers, requests and the compiler
+HEADROOM = 256 * _MIB  # for buffers, requests and the compiler
+_LEAST_DEFAULT_WINDOW = 4096  # below this, layers leave a GPU sooner than the context shrinks
 
 
 def cache_types(config: Config) -> CacheTypes:
     return CacheTypes(config.cache_type_k, config.cache_type_v)
 
 
-def size_engine(config: Config, trained_context: int, page_bytes: int, weight_bytes: int, free: int) -> EngineLimits:
-    slots = config.parallel or _DEFAULT_SLOTS
-    window = max(1, (config.ctx_size or trained_context) // (config.parallel or 1))
+def slot_count(config: Config) -> int:
+    return config.parallel or _DEFAULT_SLOTS
+
+
+def fitting_pages(page_bytes: int, held_bytes: int, free: int) -> int:
+    return max(0, free - held_bytes - HEADROOM) * 9 // 10 // page_bytes
+
+
+def _slot_pages(window: int, rows: int) -> int:
+    return Window.keeping(window, 0).most_pages(2**62, rows)
+
+
+def _wanted(config: Config, trained_context: int) -> Capacity:
+    """With one window's pages."""
+    slots, window = slot_count(config), max(1, (config.ctx_size or trained_context) // (config.parallel or 1))
     rows = max(slots, min(config.batch_size, config.ubatch_size, slots * window))
-    fitting = max(0, free - weight_bytes - _HEADROOM) * 9 // 10 // page_bytes
+    outputs = min(rows, slots + MOST_STREAMS * config.draft_max)
+    return Capacity(rows, outputs, window, _slot_pages(window, rows), cache_types(config))
 
-    def pages_per_slot() -> int:
-        return Window.keeping(window, 0).most_pages(2**62, rows)
 
-    if pages_per_slot() > fitting:
-        largest = (fitting - (pages_per_slot() - pages_for(window))) * PAGE_TOKENS - PAGE_TOKENS
+def least_capacity(config: Config, trained_context: int) -> Capacity:
+    """With the pages that a card must have room for."""
+    wanted = _wanted(config, trained_context)
+    if config.ctx_size:
+        return replace(wanted, pages=wanted.pages * (config.parallel or 1))
+    return replace(wanted, pages=_slot_pages(min(wanted.window, _LEAST_DEFAULT_WINDOW), wanted.rows))
+
+
+def size_engine(
+    config: Config, trained_context: int, page_bytes: int, weight_bytes: int, free: int, whole_page_bytes: int = 0
+) -> EngineLimits:
+    """Of a model on several processors, the bytes are the fullest one's, and `whole_page_bytes` all of theirs."""
+    slots, wanted = slot_count(config), _wanted(config, trained_context)
+    window, fitting = wanted.window, fitting_pages(page_bytes, weight_bytes, free)
+    if wanted.pages > fitting:
+        largest = (fitting - (wanted.pages - pages_for(window))) * PAGE_TOKENS - PAGE_TOKENS
         if config.ctx_size or largest < PAGE_TOKENS:
             advice = f"use -c {largest * (config.parallel or 1)} or less" if largest > 0 else "use a smaller model"
             raise ModelError(
                 f"the weights ({weight_bytes // _MIB} MiB) and a context of {window} tokens "
-                f"({pages_per_slot() * page_bytes // _MIB} MiB) do not fit in {free // _MIB} MiB "
+                f"({wanted.pages * page_bytes // _MIB} MiB) do not fit in {free // _MIB} MiB "
                 f"of free memory: {advice}"
             )
         window = largest
         log.warning("context lowered to fit memory", n_ctx=window, n_ctx_train=trained_context)
-    pages = min(slots * pages_per_slot(), fitting)
-    if pages < slots * pages_per_slot():
-        log.warning("cache holds fewer windows than slots", n_windows=pages // pages_per_slot(), n_slots=slots)
-    outputs = min(rows, slots + MOST_STREAMS * config.draft_max)
-    idle_pages = pages if config.cache_ram < 0 else config.cache_ram * _MIB // page_bytes
-    return EngineLimits(
-        Capacity(rows, outputs, window, pages, cache_types(config)), slots, idle_pages, config.max_queue
-    )
+    slot_pages = _slot_pages(window, wanted.rows)
+    pages = min(slots * slot_pages, fitting)
+    if pages < slots * slot_pages:
+        log.warning("cache holds fewer windows than slots", n_windows=pages // slot_pages, n_slots=slots)
+    idle_pages = pages if config.cache_ram < 0 else config.cache_ram * _MIB // (whole_page_bytes or page_bytes)
+    return EngineLimits(replace(wanted, window=window, pages=pages), slots, idle_pages, config.max_queue)

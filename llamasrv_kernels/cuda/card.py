@@ -78,7 +78,7 @@ class Card:
         self._enter()
         address = self._hold("cuMemFreeHost", int(_call("cuMemAllocHost", max(size, 1))))
         ctypes.memset(address, 0, size)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
 
     def upload(self, address: int, source: NDArray[Any]) -> None:
         _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._enter())

@@ -23,6 +23,8 @@ class Kernel:
     name: str
     function: Callable[..., None]
     most_threads: int
+    least_blocks: int
+    """That must fit on a multiprocessor together, which limits its registers."""
 
     def __call__(self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> "Launch":
         inspect.signature(self.function).bind(*arguments)
@@ -39,7 +41,8 @@ class Kernel:
             return {int: types.int64, float: types.float32}[kind]
 
         signature = tuple(numba_type(p.annotation) for p in inspect.signature(self.function).parameters.values())
-        ptx: str = cuda.compile_ptx(self.function, signature, cc=_PTX_CAPABILITY, launch_bounds=self.most_threads)[0]
+        bounds = (self.most_threads, self.least_blocks)
+        ptx: str = cuda.compile_ptx(self.function, signature, cc=_PTX_CAPABILITY, launch_bounds=bounds)[0]
         [mangled] = re.findall(r"\.entry (\w+)", ptx)
         return ptx.replace(mangled, self.name)
 
@@ -57,11 +60,13 @@ class Launch(NamedTuple):
             yield from map(int, argument) if isinstance(argument, tuple) else [parameter.annotation(argument)]
 
 
-def kernel(most_threads: int, *variant: object) -> Callable[[Callable[..., None]], Kernel]:
-    return lambda function: Kernel("_".join(map(str, [function.__name__, *variant])), function, most_threads)
+def kernel(most_threads: int, *variant: object, least_blocks: int = 1) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel(
+        "_".join(map(str, [function.__name__, *variant])), function, most_threads, least_blocks
+    )
 
 
-def _for_turing(ptx: str) -> str:
+def for_turing(ptx: str) -> str:
     for defined in INSTRUCTIONS.values():
         if defined.turing is not None:
             pattern = re.sub(r"\\\$(\d+)", r"(?P<x\1>[%\\w.+-]+)", re.escape(defined.ptx))
@@ -73,7 +78,7 @@ def assemble(ptx: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and the assembler's report of registers and spills."""
     from cuda.bindings import nvjitlink
 
-    source = (_for_turing(ptx) if architecture < 80 else ptx).encode()
+    source = (for_turing(ptx) if architecture < 80 else ptx).encode()
     options = [f"-arch=sm_{architecture}", "-verbose", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
 

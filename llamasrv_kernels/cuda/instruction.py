@@ -76,7 +76,8 @@ def _simulate(defined: Instruction, operands: list[Any]) -> list[Any]:
 
 def block_state() -> dict[Any, Any]:
     """In the simulator, a dictionary that the threads of a block share."""
-    return vars(vars(threading.current_thread())["_manager"])
+    state: dict[Any, Any] = vars(vars(threading.current_thread())["_manager"])
+    return state
 
 
 class _Meeting:

@@ -183,7 +183,7 @@ class Lowering:
             self._gather(source, source.target([layout.rounding], floats=False))
             self._rounded.add((name, layout.rounding))
         matrix = self._space.matrix([weights], outs, biases, accumulates)
-        tokens = Tokens(source.records(layout.rounding), self._count)
+        tokens = source.tokens(layout.rounding, self._count)
         self._add(
             lambda rows: product(layout, choose_tile(layout, rows, matrix, self._multiprocessors), rows, matrix, tokens)
         )
@@ -226,7 +226,7 @@ class Lowering:
             return attention.attention_kernel(slab)((blocks,), (WARP, warps), seen, layer, work, scale, op.cap)
 
         self._add(attend)
-        merging = (seen.count, partials, heads.queries, target)
+        merging = (seen.counter, partials, heads.queries, target)
         self._add(lambda rows: by_span(attention.merge_kernel(heads.size), rows, target.width, *merging))
 
     def _experts(self, op: Experts) -> None:
@@ -254,7 +254,7 @@ class Lowering:
                 is_member = np.array([weight.type == kind for weight in stacks[0]])
                 members = self._space.constant((is_member.cumsum() * is_member - 1).astype(np.int32))
                 matrix = self._space.matrix(list(compress(zip(*stacks, strict=True), is_member)), outs)
-                tokens = Tokens(buffer.records(layout_of(kind).rounding), routes.place_count, routes.tiles, members)
+                tokens = buffer.tokens(layout_of(kind).rounding, routes.place_count, routes.tiles, members)
                 self._add(partial(multiplying, layout_of(kind), matrix, tokens))
 
         def multiplying(layout: Layout, matrix: Matrix, tokens: Tokens, rows: int) -> Launch:

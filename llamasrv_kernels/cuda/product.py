@@ -53,8 +53,10 @@ class Matrix(NamedTuple):
 
 class Tokens(NamedTuple):
     records: int
-    count: int
+    counter: int
     """The address of their number."""
+    step: int
+    """From the records of eight tokens to the next eight's."""
     tiles: int = 0
     """For experts, two int32 for each tile: its tokens, and its expert."""
     members: int = 0
@@ -98,7 +100,7 @@ def _locate(tokens: Tokens, tile: Address, first: Address) -> list[Word]:
         place = load(tokens.members + 4 * expert)
         return [select(place < 0, 0, count), place]
 
-    left = narrowed(load(tokens.count) - first)
+    left = narrowed(load(tokens.counter) - first)
     return when((left > 0) & (tokens.tiles != 0), look_up, [left, 0])
 
 
@@ -142,6 +144,7 @@ def sliced_kernel(layout: Layout, tile: int) -> Kernel:
     zeros, fetch = (ZERO,) * (cells * stride // OCTET), _loader(layout)
     slice_bytes = 4 * WARP * len(zeros)
     shared = shared_memory(_SLICES * slice_bytes)
+    is_light = layout.rounding != "fine" and layout.vectors <= (6 if tile == SINGLE else 5)  # others would spill
 
     @unrolled
     def accumulate(raw: list[Word], record: Address, step: Address, count: Word, lane: Address, sums: Any) -> Any:
@@ -160,13 +163,13 @@ def sliced_kernel(layout: Layout, tile: int) -> Kernel:
     def take_over(place: Address) -> list[Real]:
         return [as_real(load_shared(place + 4 * WARP * cell)) for cell in range(len(zeros))]
 
-    @kernel(WARP * _SLICES, layout.name, tile)
+    @kernel(WARP * _SLICES, layout.name, tile, least_blocks=2 if is_light else 1)
     def sliced_product(matrix: Matrix, tokens: Tokens) -> None:
         lane, part, band, first = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.y, cuda.blockIdx.x * stride
         count, expert = _locate(tokens, cuda.blockIdx.x, first)
         if count <= 0:
             return
-        start, step = part * matrix.slice_panels, matrix.panels * RECORD_BYTES
+        start, step = part * matrix.slice_panels, tokens.step
         weights = matrix.address + ((expert * matrix.bands + band) * matrix.panels + start) * panel_bytes
         record = tokens.records + (first >> 3) * step + start * RECORD_BYTES
         left, sums, following = min(matrix.slice_panels, matrix.panels - start), zeros, fetch(weights, lane)
@@ -217,7 +220,7 @@ def wide_kernel(layout: Layout) -> Kernel:
             return
         band, common = cuda.blockIdx.y * _WIDE_BANDS + warp, shared()
         weights = matrix.address + (expert * matrix.bands + min(band, matrix.bands - 1)) * matrix.panels * panel_bytes
-        record = tokens.records + ((first >> 3) + warp) * matrix.panels * RECORD_BYTES
+        record = tokens.records + ((first >> 3) + warp) * tokens.step
         _stage(common + warp * RECORD_BYTES, record, lane)
         following, sums, totals, slice_end = fetch(weights, lane), zeros, zeros, matrix.slice_panels
         for done in range(1, matrix.panels + 1):

@@ -65,7 +65,8 @@ def spans_of(width: int) -> int:
     return -(-width // SPAN)
 
 
-def panels_of(width: int, rounding: Rounding) -> int:
+def records_of(width: int, rounding: Rounding) -> int:
+    """For eight tokens."""
     return spans_of(width) * SPAN // PANEL_COLUMNS[rounding]
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from numba import cuda
 
@@ -135,7 +135,7 @@ _FUNCTIONS: dict[str, Callable[[Real, Real], Real]] = {
 def activation_kernel(name: Literal["silu", "gelu", "cap"]) -> Kernel:
     @unrolled
     def activated(gate: Floats, up: Address, cap: Real, row: Address, span: Address, lane: Address) -> list[Real]:
-        def read(start: Address) -> list[Real]:
+        def read(start: Address) -> Any:
             return read_span(start + row * gate.stride, gate.width, span, lane)
 
         factors = when(up != 0, lambda: read(up), [1.0] * 8)

@@ -1,6 +1,7 @@
 """Numba's CUDA simulator as a card: under NUMBA_ENABLE_CUDASIM=1 it runs the kernels as Python, very slowly."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,14 +43,12 @@ class Simulator:
         """Nothing is compiled."""
 
     def launch(self, launch: Launch) -> None:
-        scalars = launch.scalars()
+        scalars = iter([np.float32(value) if type(value) is float else value for value in launch.scalars()])
         arguments = [
-            type(given)(*(next(scalars) for _ in given)) if isinstance(given, tuple) else next(scalars)
+            given._make(islice(scalars, len(given))) if hasattr(given, "_make") else next(scalars)
             for given in launch.arguments
         ]
-        cuda.jit(launch.kernel.function)[launch.grid, launch.block](
-            *(np.float32(a) if type(a) is float else a for a in arguments)
-        )
+        cuda.jit(launch.kernel.function)[launch.grid, launch.block](*arguments)
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         def replay() -> None:

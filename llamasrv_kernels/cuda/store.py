@@ -172,7 +172,7 @@ def store_kernel(slab: Slab) -> Kernel:
         rows: Rows, layer: Layer, rotation: Rotation, magnitude: float, new: Projections, queries: Floats, turned: int
     ) -> None:
         row, head, lane = cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.y + cuda.threadIdx.y, cuda.threadIdx.x
-        if row >= load(rows.count):
+        if row >= load(rows.counter):
             return
         if head < layer.query_heads:
             turn_query(rows, layer, rotation, magnitude, queries, turned, (row, head, lane))

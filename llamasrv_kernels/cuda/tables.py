@@ -1,5 +1,6 @@
 """All that changes from step to step, in one buffer. A graph's arguments are frozen, so kernels read it from here."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ ALL_ROWS, KEPT_ROWS, OUTPUT_ROWS, TILES = range(4)
 
 
 class Rows(NamedTuple):
-    count: int
+    counter: int
     table: int
     pages: int
 
@@ -80,7 +81,8 @@ class Tables:
     def send(self, batch: Batch) -> None:
         kept, tiles = batch.outputs + batch.states, tiles_of(batch.rows, self._group)
         counts = [len(batch.rows), len(kept), len(batch.outputs), len(tiles)]
-        for name, items in dict(rows=batch.rows, tiles=tiles, counts=counts, kept=kept, pages=batch.pages).items():
+        given: dict[str, Sequence[object]] = {"rows": batch.rows, "pages": batch.pages, "kept": kept, "tiles": tiles}
+        for name, items in (given | {"counts": counts}).items():
             self._fields[name][: len(items)] = items
         if len(scales := self._fields["scales"]):
             scales.T[: len(batch.rows)] = batch.adapter_scales or 0

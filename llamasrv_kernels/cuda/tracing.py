@@ -10,15 +10,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import config
 
-Word = Real = Address = Any
-"""An int32, a float32 and an int64: each a number in the simulator, and a `Value` while compiling."""
-Function = TypeVar("Function", bound=Callable[..., Any])
+# An int32, a float32 and an int64: numbers in the simulator, and `Value`s while compiling.
+Word: TypeAlias = Any
+Real: TypeAlias = Any
+Address: TypeAlias = Any
 
 IS_SIMULATED = bool(config.ENABLE_CUDASIM)
 I1, I32, I64, F32 = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -88,7 +89,7 @@ class Value:
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, ("==", "!="))
 
 
 def narrowed(number: Address) -> Word:
@@ -117,7 +118,7 @@ def when(condition: Any, body: Callable[[], Sequence[Any] | None], otherwise: Se
     return [Value(phi) for phi in merged]
 
 
-def unrolled(function: Function) -> Function:
+def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `function` callable from kernels. It takes and gives numbers and tuples, and lists become tuples."""
     if IS_SIMULATED:
         return function

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from llamasrv_kernels.cuda.device import Memory
 from llamasrv_kernels.cuda.layout import BAND
-from llamasrv_kernels.cuda.product import WIDE, Matrix, slice_panels
-from llamasrv_kernels.cuda.records import OCTET, RECORD_BYTES, Floats, Rounding, Target, panels_of
+from llamasrv_kernels.cuda.product import WIDE, Matrix, Tokens, slice_panels
+from llamasrv_kernels.cuda.records import OCTET, RECORD_BYTES, Floats, Rounding, Target, records_of
 from llamasrv_kernels.cuda.weights import band_panels, bands_of, matrix_bytes
 from llamasrv_kernels.plan import Weight, read_floats
 
@@ -33,7 +33,10 @@ class Buffer:
 
     def records(self, rounding: Rounding) -> int:
         octets = -(-self._rows // WIDE) * WIDE // OCTET
-        return self._address(rounding, octets * panels_of(self.width, rounding) * RECORD_BYTES)
+        return self._address(rounding, octets * records_of(self.width, rounding) * RECORD_BYTES)
+
+    def tokens(self, rounding: Rounding, count: int, *routing: int) -> Tokens:
+        return Tokens(self.records(rounding), count, records_of(self.width, rounding) * RECORD_BYTES, *routing)
 
     def target(self, roundings: Iterable[Rounding] = (), *, floats: bool = True) -> Target:
         addresses = {str(rounding): self.records(rounding) for rounding in sorted(roundings)}

@@ -18,7 +18,7 @@ from llamasrv_kernels.cuda.instruction import INSTRUCTIONS
 from llamasrv_kernels.jit import kept
 from tests.support.gpu import twins
 
-_STACK_BYTES, _CALLER = 128 << 10, 1024
+_STACK_BYTES, _CALLER = (128 << 10) + 832, 1024  # no power of two, or all stacks would share their cache lines
 _ASSEMBLY = re.compile(r'call (.+?) asm +(?:sideeffect )?"(.*?)", ".*?"\((.*)\) \w+')
 _one_launch = threading.Lock()
 
@@ -111,6 +111,7 @@ class _Runtime:
         return kind.from_address(self.engine.get_global_value_address(name))
 
     def start_fibers(self, threads):
+        self.contexts[:threads, twins.HAS_STARTED] = 0
         for context, stack in zip(self.contexts[:threads], self.stacks, strict=False):
             address = ctypes.c_void_p(context.ctypes.data)
             self.libc.getcontext(address)

@@ -14,7 +14,7 @@ FAULTS = {
 REGISTERS = [f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xy"]
 WORDS = ("fault", "thread", "threads", "site", "barrier", "shared_size", *REGISTERS[2:])
 POINTERS = ("memory", "owned", "contexts", "entry", "arguments")
-CONTEXT_BYTES = 8192
+CONTEXT_BYTES, _JUMP_BUFFER, HAS_STARTED = 6464, 6016, 6000
 _TYPES = {"r": "i32", "l": "i64", "f": "float"}
 
 _RUNTIME = f"""
@@ -25,7 +25,9 @@ _RUNTIME = f"""
 @turns = global [1024 x i32] zeroinitializer
 @pending = global [1024 x [8 x {{i32, i64}}]] zeroinitializer
 @pending_counts = global [1024 x i32] zeroinitializer
-declare i32 @swapcontext(ptr, ptr)
+declare i32 @setcontext(ptr)
+declare i32 @_setjmp(ptr) returns_twice
+declare void @_longjmp(ptr, i32) noreturn
 declare float @exp2f(float)
 declare float @sinf(float)
 declare float @cosf(float)
@@ -78,12 +80,30 @@ define ptr @context(i32 %thread) {{
   ret ptr %found
 }}
 
-define void @switch_to(i32 %next) {{
+; swapcontext would call the system at every switch, so a context serves only to start its fiber.
+define void @switch_to(i32 %next) noinline {{
   %thread = load i32, ptr @thread
   %from = call ptr @context(i32 %thread)
   %to = call ptr @context(i32 %next)
   store i32 %next, ptr @thread
-  call i32 @swapcontext(ptr %from, ptr %to)
+  %flag_at = getelementptr i8, ptr %from, i32 {HAS_STARTED}
+  store i1 1, ptr %flag_at
+  %own = getelementptr i8, ptr %from, i32 {_JUMP_BUFFER}
+  %jumped = call i32 @_setjmp(ptr %own)
+  %is_back = icmp ne i32 %jumped, 0
+  br i1 %is_back, label %back, label %leave
+leave:
+  %other_flag_at = getelementptr i8, ptr %to, i32 {HAS_STARTED}
+  %has_started = load i1, ptr %other_flag_at
+  br i1 %has_started, label %resume, label %start
+resume:
+  %other = getelementptr i8, ptr %to, i32 {_JUMP_BUFFER}
+  call void @_longjmp(ptr %other, i32 1)
+  unreachable
+start:
+  call i32 @setcontext(ptr %to)
+  unreachable
+back:
   ret void
 }}
 

@@ -1,0 +1,126 @@
+"""The processors that a model runs on: what they have room for, and the back end that uses them."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numba
+from gguf import GGML_QUANT_SIZES
+
+from llamasrv import machine
+from llamasrv.config import Config
+from llamasrv.engine.placement import Needs, Portion, cards_in_turn, place
+from llamasrv.engine.sizing import fitting_pages
+from llamasrv.errors import ModelError
+from llamasrv.logs import log
+from llamasrv_kernels.backend import Backend, Capacity, DeviceError
+from llamasrv_kernels.cpu.backend import CpuBackend
+from llamasrv_kernels.cpu.paged import page_bytes
+from llamasrv_kernels.pipeline import split_plan
+from llamasrv_kernels.plan import Plan
+
+if TYPE_CHECKING:
+    from llamasrv_kernels.cuda.device import Device
+
+
+class Room(NamedTuple):
+    """One processor's bytes."""
+
+    page: int
+    held: int
+    free: int
+
+
+def stored_bytes(plan: Plan) -> int:
+    sizes = ((math.prod(weight.shape), *GGML_QUANT_SIZES[weight.type]) for weight in plan.matrices)
+    return sum(weights // block * size for weights, block, size in sizes)
+
+
+class Hardware:
+    """`least` is the smallest cache that would do. The cards are chosen and checked here, and filled by `build`."""
+
+    def __init__(self, plan: Plan, config: Config, least: Capacity) -> None:
+        self._plan, self._threads = plan, config.threads
+        self._cards: list[tuple[Device, Portion]] = []
+        is_asked = config.gpu_layers != "auto" or bool(config.tensor_split) or config.main_gpu is not None
+        if config.gpu_layers and (is_asked or has_nvidia_driver()):
+            try:
+                self._cards = _choose_cards(plan, config, least)
+            except (DeviceError, ModelError) as error:
+                if is_asked:
+                    raise ModelError(
+                        f"{error}; -ngl 0 runs on the CPU" if isinstance(error, DeviceError) else str(error)
+                    ) from None
+                log.warning("gpu not used", error=str(error))
+        on_cards = sum(portion.layers for _, portion in self._cards)
+        on_cpu = split_plan(plan, [plan.layers - on_cards, on_cards])[0] if on_cards else plan
+        self.cpu = Room(page_bytes(on_cpu, least.cache_types), stored_bytes(on_cpu), machine.free_memory())
+        self.cards = [Room(p.page_bytes, p.weight_bytes + p.buffer_bytes, p.free) for _, p in self._cards]
+
+    def tightest(self, also_held: int = 0) -> Room:
+        """The processor with room for the fewest pages, if the CPU's memory must hold that much more."""
+        rooms = [self.cpu._replace(page=max(1, self.cpu.page), held=self.cpu.held + also_held), *self.cards]
+        return min(rooms, key=lambda room: fitting_pages(*room))
+
+    def build(self, capacity: Capacity) -> Backend:
+        if not self._cards:
+            return CpuBackend(self._plan, capacity, self._threads)
+        from llamasrv_kernels.cuda.cards import spread
+
+        try:
+            backend = spread(self._plan, capacity, [(device, p.layers) for device, p in self._cards], self._threads)
+        except DeviceError as error:
+            raise ModelError(f"{error}; a smaller -c or -ngl takes less of the GPU, and -ngl 0 none") from None
+        for device, portion in self._cards:
+            free, total = device.memory()
+            log.info(
+                "gpu",
+                device=device.index,
+                name=device.name,
+                compute_capability=str(device.architecture / 10),
+                n_layers=portion.layers,
+                weight_bytes=portion.weight_bytes,
+                cache_bytes=capacity.pages * portion.page_bytes,
+                buffer_bytes=portion.buffer_bytes,
+                free_bytes=free,
+                total_bytes=total,
+            )
+        return backend
+
+
+def has_nvidia_driver() -> bool:
+    """Asked first, since importing the CUDA back end takes a second."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _devices() -> "Sequence[Device]":
+    if not numba.config.ENABLE_CUDASIM and not has_nvidia_driver():
+        raise DeviceError("a GPU was asked for, and there is no NVIDIA driver (in Docker, add --gpus all)")
+    try:
+        from llamasrv_kernels.cuda.cards import find_devices
+    except ImportError as error:
+        raise DeviceError(f"a GPU needs the extra llamasrv[cuda]: {error}") from None
+    return find_devices()
+
+
+def _choose_cards(plan: Plan, config: Config, least: Capacity) -> "list[tuple[Device, Portion]]":
+    devices = _devices()
+    from llamasrv_kernels.cuda import backend, cards, pool, weights
+
+    usable = [devices[card] for card in cards_in_turn(config, len(devices))]
+    for device in usable:
+        cards.check_device(device, plan, least.cache_types)
+    _, *layers = split_plan(plan, [0, *[1] * plan.layers])
+    needs = Needs(
+        [sum(map(weights.matrix_bytes, layer.matrices)) for layer in layers],
+        backend.buffer_bytes(split_plan(plan, [0, plan.layers])[1], least),
+        pool.layer_page_bytes(plan.heads, least),
+        pool.page_bytes(plan.heads, 0, least),
+        least.pages,
+    )
+    return [(devices[p.card], p) for p in place(config, needs, {device.index: device.memory()[0] for device in usable})]

@@ -1,0 +1,92 @@
+"""Decides which layers go on which card, and which stay on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from llamasrv.config import Config
+from llamasrv.engine.sizing import HEADROOM, fitting_pages
+from llamasrv.errors import ModelError
+
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model takes on a card, in bytes."""
+
+    layers: Sequence[int]
+    """The weights of each. The last includes the output's."""
+    buffers: int
+    page: int
+    """For each page and layer."""
+    spare_page: int
+    """For each page, whatever the layers."""
+    least_pages: int
+
+
+@dataclass(frozen=True)
+class Portion:
+    card: int
+    layers: int
+    weight_bytes: int
+    buffer_bytes: int
+    page_bytes: int
+    free: int
+
+    @property
+    def pages(self) -> int:
+        return fitting_pages(self.page_bytes, self.weight_bytes + self.buffer_bytes, self.free)
+
+
+def cards_in_turn(config: Config, count: int) -> list[int]:
+    """Those that may be used. The main one is last, so it has the output."""
+    shares, main = config.tensor_split or (1,) * count, config.main_gpu
+    if any(shares[count:]):
+        raise ModelError(f"-ts names {len(shares)} cards, and there {'is 1' if count == 1 else f'are {count}'}")
+    cards = [card for card, share in enumerate(shares) if share]
+    if main is not None and main not in cards:
+        raise ModelError(f"-mg {main} is not among the cards in use: {', '.join(map(str, cards))}")
+    return sorted(cards, key=lambda card: card == main)
+
+
+def _divide(config: Config, needs: Needs, free: dict[int, int], count: int) -> list[Portion]:
+    """The last `count` layers, by the shares of -ts, or else so that the cards are equally full."""
+    weights = needs.layers[len(needs.layers) - count :]
+    if config.tensor_split:
+        costs, shares = [1.0] * count, [config.tensor_split[card] for card in free]
+    else:
+        costs = [float(weight + needs.page * needs.least_pages) for weight in weights]
+        shares = [max(1, room - needs.buffers - HEADROOM) for room in free.values()]
+    middles = [(end - cost / 2) / sum(costs) for end, cost in zip(accumulate(costs), costs, strict=True)]
+    ends = [sum(middle < end / sum(shares) for middle in middles) for end in accumulate(shares)]
+    return [
+        Portion(
+            card,
+            stop - start,
+            sum(weights[start:stop]),
+            needs.buffers,
+            needs.page * (stop - start) + needs.spare_page,
+            room,
+        )
+        for (card, room), (start, stop) in zip(free.items(), pairwise([0, *ends]), strict=True)
+        if start < stop
+    ]
+
+
+def place(config: Config, needs: Needs, free: dict[int, int]) -> list[Portion]:
+    """`free` has the bytes of each card, in turn. Under `-ngl auto`, as many layers as fit, which must be some."""
+
+    def too_full(count: int) -> Portion | None:
+        return next((p for p in _divide(config, needs, free, count) if p.pages < needs.least_pages), None)
+
+    asked = min(config.gpu_layers, len(needs.layers)) if isinstance(config.gpu_layers, int) else len(needs.layers)
+    fitting = next((count for count in range(asked, 0, -1) if not too_full(count)), 0)
+    if full := too_full(fitting or 1) if config.gpu_layers == "auto" else too_full(asked):
+        cache = needs.least_pages * full.page_bytes
+        raise ModelError(
+            f"GPU {full.card} has {full.free // _MIB} MiB free, too little for {full.layers} of the layers "
+            f"({full.weight_bytes // _MIB} MiB), their cache ({cache // _MIB} MiB), buffers ({full.buffer_bytes // _MIB} MiB) "
+            f"and a reserve: use -ngl {fitting}, a smaller -c or -ub, or -ctk q8_0 -ctv q8_0"
+        )
+    return _divide(config, needs, free, fitting)

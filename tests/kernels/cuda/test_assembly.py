@@ -1,0 +1,45 @@
+"""Every kernel assembles for old and new cards, into the code that it is meant to be."""
+
+import re
+
+import pytest
+
+from llamasrv_kernels.cache_types import CacheTypes
+from llamasrv_kernels.cuda import attention, checkup, experts, product, rowwise, shortlist, store
+from llamasrv_kernels.cuda.compiler import assemble, for_turing
+from llamasrv_kernels.cuda.layout import layout_of
+from llamasrv_kernels.cuda.paged import Slab
+from llamasrv_kernels.formats import SUPPORTED
+from tests.support.gpu.host import compiled
+
+F16, Q8 = CacheTypes(), CacheTypes("q8_0", "q8_0")
+STREAMED, HALVES = "ld.global.nc.L1::no_allocate.v4", "mma.sync.aligned.m16n8k16.row.col.f32.f16"
+KERNELS = {
+    rowwise.norm: ["shfl.sync", "rsqrt", "dp4a"],
+    rowwise.gather: ["cvt.rni"],
+    **{rowwise.activation_kernel(name): ["ex2.approx"] for name in ("silu", "gelu", "cap")},
+    **{kernel: [] for kernel in (experts.choose, experts.sort_pairs, experts.mix, checkup.probe)},
+    shortlist.shortlist: ["ld.global.v4", "atom.shared"],
+    **{attention.merge_kernel(size): ["ex2.approx"] for size in (10, 128)},
+}
+for slab in (Slab(2, F16), Slab(4, F16), Slab(4, Q8), Slab(8, F16)):
+    KERNELS[attention.attention_kernel(slab)] = [HALVES, "ld.global.v4"]
+    KERNELS[store.store_kernel(slab)] = KERNELS[store.move_kernel(slab)] = ["sin.approx"]
+for layout in dict.fromkeys(map(layout_of, SUPPORTED)):
+    multiplier = HALVES if layout.rounding == "halves" else "row.col.s32.s8.s8.s32"
+    KERNELS[product.wide_kernel(layout)] = [multiplier, STREAMED, "cp.async.cg", "ld.shared.v4"]
+    KERNELS[product.sliced_kernel(layout, product.NARROW)] = [multiplier, STREAMED]
+    if product.smallest_tile(layout) == product.SINGLE:
+        KERNELS[product.sliced_kernel(layout, product.SINGLE)] = ["dp4a", "shfl.sync", STREAMED]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_it_has_its_instructions_and_never_spills(kernel):
+    ptx = compiled(kernel)[1]
+    assert [wanted for wanted in KERNELS[kernel] if wanted not in ptx] == []
+    assert re.findall(r"\.f64|\b(?:div|rem)\.[su]64|\bcall\b|\.local\b", ptx) == []
+    assert re.findall(r"\b(?:add|sub|mul)\.f32", ptx) == []  # the assembler may fuse these in one tile and not another
+    assert re.findall(r"m16n8k(?:16|32)|cp\.async", for_turing(ptx)) == []
+    for architecture in (75, 80, 90):
+        report = assemble(ptx, architecture)[1]
+        assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", report), report

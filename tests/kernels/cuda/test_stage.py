@@ -1,0 +1,123 @@
+"""What a card does beyond the suite that all back ends share."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from llamasrv_kernels.backend import PAGE_TOKENS, SHORTLIST, Batch, Capacity, Row
+from llamasrv_kernels.cache_types import CacheTypes, encode
+from llamasrv_kernels.cuda.backend import buffer_bytes
+from llamasrv_kernels.cuda.card import find_cards
+from llamasrv_kernels.cuda.cards import spread
+from llamasrv_kernels.cuda.pool import page_bytes
+from llamasrv_kernels.cuda.weights import matrix_bytes
+from llamasrv_kernels.pipeline import split_plan
+from llamasrv_kernels.reference import ReferenceBackend
+from llamasrv_kernels.synthetic import RandomWeight, random_tensor
+from tests.support.backends import add_chunk, all_logits, cuda, pages_of, plan_of, random_tokens, reference
+from tests.support.gpu.driver import PretendCard, devices, pretend
+from tests.support.models import FAMILY_MODELS, TinyModel
+
+SMALL = Capacity(64, 16, 256, 32)
+TOKENS = random_tokens(20)
+ONE_LAYER = TinyModel(Type.F16, layers=1)
+
+
+@pytest.fixture
+def planned(tmp_path):
+    return lambda model: plan_of(model.write(tmp_path / "model.gguf"))
+
+
+def with_vocabulary(plan, size):
+    output = RandomWeight("output", Type.F16, (size, 64), random_tensor(np.random.default_rng(0), size, 64, Type.F16))
+    return replace(plan, operations=(*plan.operations[:-1], replace(plan.operations[-1], weight=output)))
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def test_a_decode_step_replays_graphs_allocates_nothing_and_waits_once(planned):
+    plan = with_vocabulary(planned(TinyModel()), 2000)
+    with pretend(PretendCard()) as driver, closing(spread(plan, SMALL, [(find_cards()[0], 2)], 1)) as backend:
+        for streams in (1, 3):
+            batch = Batch(shortlisted=set(range(streams)))
+            for sequence in range(streams):
+                add_chunk(batch, TOKENS, 0, 1, sequence)
+            driver.calls.clear()
+            backend.run(batch)
+            del driver.calls["cuCtxSetCurrent"]
+            copies = {"cuMemcpyHtoDAsync": 2, "cuMemcpyDtoHAsync": 1}
+            assert driver.calls == {"cuGraphLaunch": 4, "cuStreamSynchronize": 1, **copies}
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3moe"])
+def test_a_card_gives_just_the_memory_that_was_foreseen_and_gets_it_back(planned, name):
+    plan, card = planned(FAMILY_MODELS[name]), PretendCard()
+    part = split_plan(plan, [0, 2])[1]
+    foreseen = sum(map(matrix_bytes, part.matrices)) + buffer_bytes(part, SMALL)
+    with pretend(card), closing(spread(plan, SMALL, [(find_cards()[0], 2)], 1)):
+        assert card.total - card.free == foreseen + SMALL.pages * page_bytes(plan.heads, 2, SMALL)
+    assert card.free == card.total
+
+
+def test_layers_on_several_cards_give_the_bits_of_one(planned):
+    plan = planned(replace(FAMILY_MODELS["gemma3"], type=Type.Q8_0))
+    with pretend(PretendCard(), PretendCard(capability=(7, 5)), PretendCard()), reference(plan) as oracle:
+        one, two, three = find_cards()
+        with closing(spread(plan, SMALL, [(one, 7)], 1)) as backend:
+            alone = all_logits(backend, TOKENS[:9])
+        with closing(spread(plan, SMALL, [(two, 4), (three, 1), (one, 2)], 1)) as backend:
+            assert all_logits(backend, TOKENS[:9]).tobytes() == alone.tobytes()
+        with closing(spread(plan, SMALL, [(two, 3), (one, 2)], 1)) as backend:
+            expected = all_logits(oracle, TOKENS[:9])
+            assert error(all_logits(backend, TOKENS[:8]), expected[:8]) < 0.06
+            backend.write_page(pages_of(1)[0], backend.read_page(pages_of(0)[0]))
+            assert error(backend.run(add_chunk(Batch(), TOKENS, 8, 9, sequence=1)).logits, expected[8:]) < 0.06
+
+
+@pytest.mark.parametrize(("size", "kind", "window"), [(128, "f16", 0), (128, "q8_0", 1100), (256, "f16", 0)])
+def test_deep_attention_matches_the_reference_and_itself_past_four_gibibytes(planned, size, kind, window):
+    """Every split has keys, some twice over, and their pages lie at the far end of a large pool."""
+    plan, rng, depth = planned(replace(ONE_LAYER, heads=4, key_heads=1, head_size=size)), np.random.default_rng(0), 1300
+    near = Capacity(16, 16, 2048, 42, CacheTypes(kind, kind))
+    far = replace(near, pages=2**32 // (page_bytes(plan.heads, 0, near) - 768) + near.pages)
+
+    def run(backend, first_page, start):
+        seen = [(4, position - window) if window else (0, 0) for position in range(start, depth + 9)]
+        rows = [Row(TOKENS[p - depth], p, *span, 0, 0) for p, span in enumerate(seen, start)]
+        return backend.run(
+            Batch(rows, [*range(first_page, first_page + near.pages)], [*range(len(rows))])
+        ).logits.copy()
+
+    with devices() as [device, *_], closing(spread(plan, far, [(device, 1)], 1)) as backend:
+        oracle, offset = ReferenceBackend(plan, near), far.pages - near.pages
+        for page in range(near.pages):
+            sides = {side: encode(rng.normal(size=(1, PAGE_TOKENS, 1, size)), kind) for side in ("keys", "values")}
+            image = {f"{side}.{name}": part for side, parts in sides.items() for name, part in parts.items()}
+            oracle.write_page(page, image)
+            backend.write_page(offset + page, image)
+        together = run(backend, offset, depth)
+        assert error(together, run(oracle, 0, depth)) < 1e-3
+        assert run(backend, offset, depth + 8).tobytes() == together[-1].tobytes()
+
+
+@pytest.mark.parametrize("spoilt", [None, "ties", np.nan])
+def test_a_shortlist_holds_the_best_logits_and_few_others(planned, spoilt):
+    plan = with_vocabulary(planned(ONE_LAYER), 9001)
+    rows = plan.operations[-1].weight.stored.view(np.float16)
+    if spoilt:
+        rows[slice(None) if spoilt == "ties" else 9000] = rows[0] if spoilt == "ties" else spoilt
+    with cuda(plan) as backend:
+        batch = add_chunk(Batch(), TOKENS, 0, 4)
+        whole = backend.run(batch).logits.copy()
+        listed = backend.run(replace(batch, shortlisted={0, 2, 3})).logits.copy()
+    assert listed[1].tobytes() == whole[1].tobytes()
+    for all_of_them, some in zip(whole[[0, 2, 3]], listed[[0, 2, 3]], strict=True):
+        kept = some != np.finfo(np.float32).min
+        np.testing.assert_array_equal(some[kept], all_of_them[kept])
+        assert kept[all_of_them.argsort()[-SHORTLIST:]].all()
+        assert spoilt == "ties" or kept.sum() < 1.5 * SHORTLIST
