@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f docker/Dockerfile [--target cuda] -t llamasrv .
 
-# Any glibc image whose python3 has venv. From Python 3.12 the lock file picks a NumPy too new for numba-cuda.
+# Any glibc image whose python3 has venv.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build

@@ -81,3 +81,7 @@ class Config:
     request_defaults: dict[str, Any] = field(default_factory=dict)
     """Request fields that flags have given other defaults."""
     ignored_flags: tuple[str, ...] = ()
+
+    @property
+    def slot_count(self) -> int:
+        return self.parallel or 4

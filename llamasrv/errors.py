@@ -1,5 +1,7 @@
 """Failures whose message is written for the user."""
 
+from typing import Any
+
 
 class ModelError(Exception):
     """A model cannot be fetched or loaded. The message is one line that names the cause."""
@@ -53,3 +55,7 @@ class NotSupportedError(ApiError):
 class UnavailableError(ApiError):
     status = 503
     type = "unavailable_error"
+
+
+def error_object(error: ApiError) -> dict[str, Any]:
+    return {"error": {"code": error.status, "message": error.message, "type": error.type, **error.details}}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.codegen import get_host_cpu_features
 
 
 def cache_home() -> Path:
@@ -41,7 +42,10 @@ def _is_writable(folder: Path) -> bool:
 
 @cache
 def _folder_for(package: Path) -> Path:
-    return cache_home() / "kernels" / f"{package.name}-{source_digest(package, Path(__file__).parent)}"
+    """Each kind of processor has its own, since Numba's index is not safe for two that share a volume."""
+    target = (numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES, get_host_cpu_features())
+    processor = hashlib.sha256(repr(target).encode()).hexdigest()[:8]
+    return cache_home() / "kernels" / f"{package.name}-{source_digest(package, Path(__file__).parent)}-{processor}"
 
 
 def _options(function: Callable[..., Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from llamasrv_kernels.cpu.simd import AVX2
 
 _GIL_TURN_SECONDS = 0.0005  # a step takes the GIL many times, and must not wait long behind a thread that parses
 _LAST_WORDS_SECONDS = 1
+_REQUEST_THREADS = 64  # so that a few slow grammars or templates hold up no other request
 _MCL_CURRENT, _MCL_ONFAULT = 1, 4
 
 
@@ -34,6 +35,7 @@ def serve(config: Config, listener: socket.socket) -> int:
     """The exit status."""
     sys.setswitchinterval(_GIL_TURN_SECONDS)
     loop = asyncio.new_event_loop()  # `asyncio.run` would wait for busy threads
+    loop.set_default_executor(ThreadPoolExecutor(_REQUEST_THREADS, "request"))
     return loop.run_until_complete(_serve(config, listener))
 
 

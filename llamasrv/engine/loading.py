@@ -11,7 +11,7 @@ from llamasrv.engine.draft.model import ModelDrafter
 from llamasrv.engine.draft.policy import Drafter, Drafting
 from llamasrv.engine.hardware import Hardware, stored_bytes
 from llamasrv.engine.loop import Engine
-from llamasrv.engine.sizing import least_capacity, size_engine, slot_count
+from llamasrv.engine.sizing import least_capacity, size_engine
 from llamasrv.errors import ModelError
 from llamasrv.logs import log
 from llamasrv.model.decoder import Decoder, build_decoder
@@ -80,6 +80,6 @@ def _load_drafter(
             f"the draft model {file.path} has another vocabulary: {matching} of {len(tokenizer)} tokens match"
         )
     window = min(window, decoder.trained_context, _DRAFT_WINDOW)
-    capacity = Capacity(_DRAFT_ROWS, 1, window, slot_count(config) * pages_for(window))
+    capacity = Capacity(_DRAFT_ROWS, 1, window, config.slot_count * pages_for(window))
     hardware, cost = Hardware(decoder.plan, config, capacity), stored_bytes(decoder.plan) / stored_bytes(main.plan)
     return ModelDrafter(hardware.build(capacity), capacity, shared, cost), capacity.pages * hardware.cpu.page

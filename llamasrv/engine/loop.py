@@ -16,7 +16,8 @@ from llamasrv.engine.slot import Slot, SlotStatus
 from llamasrv.engine.step import Share, as_api_error, run_step
 from llamasrv.engine.task import Failed, Task
 from llamasrv.errors import ApiError
-from llamasrv_kernels.backend import Backend, Batch, Capacity
+from llamasrv.logs import log
+from llamasrv_kernels.backend import Backend, Batch, Capacity, DeviceError
 
 # Waking a thread costs a small model much of a step, and no reader notices so short a delay.
 _BURST_STEPS, _BURST_SECONDS = 6, 0.03
@@ -38,6 +39,8 @@ class Engine:
         self.slots: list[Slot | None] = [None] * limits.slots
         self.adapter_scales: tuple[float, ...] = ()
         """One for each of the model's LoRA adapters, for tasks that have none of their own."""
+        self.is_broken = False
+        """Once a GPU has failed, nothing but a new process can use it again."""
         self._last_status = [SlotStatus()] * limits.slots
 
     @property
@@ -69,7 +72,7 @@ class Engine:
         for slot in self.busy:
             if slot.generation and slot.generation.constraint:
                 slot.generation.constraint.mask.add_done_callback(wake)
-        await self.queue.news()
+        await self.queue.arrival()
 
     async def step(self, thread: Executor) -> None:
         try:
@@ -77,6 +80,10 @@ class Engine:
             for slot in self.busy:
                 slot.send_events()  # that a task has started
             self.publish(await asyncio.get_running_loop().run_in_executor(thread, self._run_burst, *planned))
+        except DeviceError as error:
+            log.error("back end failed", error=str(error))
+            self.is_broken = True
+            self.fail_all(ApiError(f"the GPU failed: {error}"))
         except Exception as error:
             self.fail_batch(as_api_error(error))
 
@@ -154,7 +161,7 @@ class Engine:
             self._release(slot, error)
 
     def fail_all(self, error: ApiError) -> None:
-        """End every task, once the loop has stopped."""
+        """End every task, once the loop has stopped or the back end is broken."""
         for slot in self.busy:
             self._release(slot, error)
         for task in list(self.queue):

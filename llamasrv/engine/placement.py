@@ -86,7 +86,8 @@ def place(config: Config, needs: Needs, free: dict[int, int]) -> list[Portion]:
         cache = needs.least_pages * full.page_bytes
         raise ModelError(
             f"GPU {full.card} has {full.free // _MIB} MiB free, too little for {full.layers} of the layers "
-            f"({full.weight_bytes // _MIB} MiB), their cache ({cache // _MIB} MiB), buffers ({full.buffer_bytes // _MIB} MiB) "
-            f"and a reserve: use -ngl {fitting}, a smaller -c or -ub, or -ctk q8_0 -ctv q8_0"
+            f"({full.weight_bytes // _MIB} MiB), their cache ({cache // _MIB} MiB), "
+            f"buffers ({full.buffer_bytes // _MIB} MiB) and a reserve: "
+            f"use -ngl {fitting}, a smaller -c or -ub, or -ctk q8_0 -ctv q8_0"
         )
     return _divide(config, needs, free, fitting)

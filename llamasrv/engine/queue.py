@@ -57,7 +57,7 @@ class TaskQueue:
         self.has_news = True
         self._news.set()
 
-    async def news(self) -> None:
+    async def arrival(self) -> None:
         self._news.clear()
         await self._news.wait()
 

@@ -11,7 +11,6 @@ from llamasrv.logs import log
 from llamasrv_kernels.backend import PAGE_TOKENS, Capacity
 from llamasrv_kernels.cache_types import CacheTypes
 
-_DEFAULT_SLOTS = 4
 _MIB = 1 << 20
 HEADROOM = 256 * _MIB  # for buffers, requests and the compiler
 _LEAST_DEFAULT_WINDOW = 4096  # below this, layers leave a GPU sooner than the context shrinks
@@ -19,10 +18,6 @@ _LEAST_DEFAULT_WINDOW = 4096  # below this, layers leave a GPU sooner than the c
 
 def cache_types(config: Config) -> CacheTypes:
     return CacheTypes(config.cache_type_k, config.cache_type_v)
-
-
-def slot_count(config: Config) -> int:
-    return config.parallel or _DEFAULT_SLOTS
 
 
 def fitting_pages(page_bytes: int, held_bytes: int, free: int) -> int:
@@ -35,7 +30,7 @@ def _slot_pages(window: int, rows: int) -> int:
 
 def _wanted(config: Config, trained_context: int) -> Capacity:
     """With one window's pages."""
-    slots, window = slot_count(config), max(1, (config.ctx_size or trained_context) // (config.parallel or 1))
+    slots, window = config.slot_count, max(1, (config.ctx_size or trained_context) // (config.parallel or 1))
     rows = max(slots, min(config.batch_size, config.ubatch_size, slots * window))
     outputs = min(rows, slots + MOST_STREAMS * config.draft_max)
     return Capacity(rows, outputs, window, _slot_pages(window, rows), cache_types(config))
@@ -53,7 +48,7 @@ def size_engine(
     config: Config, trained_context: int, page_bytes: int, weight_bytes: int, free: int, whole_page_bytes: int = 0
 ) -> EngineLimits:
     """Of a model on several processors, the bytes are the fullest one's, and `whole_page_bytes` all of theirs."""
-    slots, wanted = slot_count(config), _wanted(config, trained_context)
+    slots, wanted = config.slot_count, _wanted(config, trained_context)
     window, fitting = wanted.window, fitting_pages(page_bytes, weight_bytes, free)
     if wanted.pages > fitting:
         largest = (fitting - (wanted.pages - pages_for(window))) * PAGE_TOKENS - PAGE_TOKENS

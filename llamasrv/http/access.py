@@ -1,4 +1,4 @@
-"""Who is let in, and when: API keys, CORS, and the 503 of a server that is loading or draining."""
+"""Who is let in, and when: API keys, CORS, and the 503 of a server that is loading, draining or broken."""
 
 import hashlib
 import hmac
@@ -33,8 +33,12 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     keys = service.config.api_keys
     if keys and request.match_info.handler not in _PUBLIC and not _has_key(request, keys):
         raise AuthenticationError("Invalid API Key")
+    if request.match_info.handler is static.static_file:  # the page needs no model, and says when there is none
+        return await handler(request)
     if service.is_draining or service.model is None:
         raise UnavailableError("the server is shutting down" if service.is_draining else "Loading model")
+    if service.loaded.engine.is_broken:
+        raise UnavailableError("the GPU has failed, and the server must be restarted")
     return await handler(request)
 
 

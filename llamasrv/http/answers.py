@@ -10,9 +10,9 @@ from aiohttp import web
 from llamasrv.engine.generation import Generation
 from llamasrv.engine.step import as_api_error
 from llamasrv.engine.task import Event, Failed, Finished, Progress, Tally, Task, Token
-from llamasrv.errors import ApiError
+from llamasrv.errors import ApiError, error_object
 from llamasrv.http.bodies import process_body
-from llamasrv.http.responses import error_object, json_response
+from llamasrv.http.responses import json_response
 from llamasrv.http.schemas import CompletionSettings
 from llamasrv.http.service import SERVICE, Service
 from llamasrv.http.sse import EventStream

@@ -6,7 +6,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from llamasrv.engine.step import as_api_error
-from llamasrv.errors import ApiError, NotFoundError, UnavailableError
+from llamasrv.errors import ApiError, NotFoundError, UnavailableError, error_object
 from llamasrv.http.json_text import to_json
 
 
@@ -14,10 +14,6 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     """`value` may be JSON already, as bytes."""
     body = value if isinstance(value, bytes) else to_json(value)
     return web.Response(body=body, status=status, content_type="application/json", charset="utf-8")
-
-
-def error_object(error: ApiError) -> dict[str, Any]:
-    return {"error": {"code": error.status, "message": error.message, "type": error.type, **error.details}}
 
 
 @web.middleware

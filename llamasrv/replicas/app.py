@@ -114,14 +114,12 @@ def _response(reply: Reply) -> Any:
 
 
 def build(settings: Settings) -> Any:
-    from llamasrv.engine.sizing import _DEFAULT_SLOTS  # late, since it brings Numba
-
     config = settings.config()
     replicas = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
         ray_actor_options={"num_cpus": config.threads, "num_gpus": settings.gpus},
-        max_ongoing_requests=config.parallel or _DEFAULT_SLOTS,  # past that, a request goes to the next replica
+        max_ongoing_requests=config.slot_count,  # past that, a request goes to the next replica
         max_queued_requests=config.max_queue,
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": _UNLIMITED}

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterable, Callable
 from contextlib import aclosing
 
-from llamasrv.errors import TooLargeError, TooSlowError, UnavailableError
+from llamasrv.errors import TooLargeError, TooSlowError, UnavailableError, error_object
 from llamasrv.http.json_text import to_json
-from llamasrv.replicas.messages import TAKEN, Parts, Reply, error_object
+from llamasrv.replicas.messages import TAKEN, Parts, Reply
 
 _ATTEMPTS, _PAUSE_SECONDS = 50, 0.1
 

@@ -3,13 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
-from llamasrv.errors import ApiError
+from llamasrv.errors import ApiError, error_object
 from llamasrv.http.json_text import to_json
-
-
-def error_object(error: ApiError) -> dict[str, object]:
-    """As in `http.responses`, which would bring Numba into each of Ray's processes."""
-    return {"error": {"code": error.status, "message": error.message, "type": error.type}}
 
 
 class Request(NamedTuple):

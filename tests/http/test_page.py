@@ -38,6 +38,12 @@ def test_a_bare_prefix_leads_to_the_page(serve):
     assert (reply.status, urljoin("/proxy/llm/v2", reply.headers["Location"])) == (307, "/proxy/llm/v2/")
 
 
+def test_the_page_is_served_while_the_model_loads(serve):
+    server = serve()
+    server.service.model = None
+    assert [server.request(path).status for path in ("/", "/main.js", "/props")] == [200, 200, 503]
+
+
 def test_nothing_beside_the_page_is_served(server):
     for path in ("/../static.py", "/%2e%2e%2fstatic.py", "/static.py", "/%00"):
         server.request(path).refusal(404, "not_found_error")

@@ -236,9 +236,9 @@ def test_a_key_is_asked_for_and_kept_under_a_prefix(visit, serve):
 
 def test_the_page_waits_for_a_model_and_keeps_what_was_typed(visit, serve):
     server = serve("--top-k", 7)
+    model, server.service.model = server.service.model, None
     page = visit(server, "completion")
     page.get_by_label("Top-p").fill("0.5")
-    model, server.service.model = server.service.model, None
     expect(page.locator("#trouble")).to_have_text("Loading model")
     server.service.model = model
     expect(page.locator("#banner")).to_be_hidden()

@@ -8,32 +8,12 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as ValueType
 from gguf import TokenType
 
-from llamasrv_kernels.formats import FLOATS, QUANTIZED
+from llamasrv_kernels.synthetic import random_tensor
 
 BOS, EOS = 1, 2
 MARKERS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
 WORDS = ("▁", *"abcdefghijklmnopqrstuvwxyz", "th", "▁th", "▁the", "▁a", "in", "er", "an", "▁an", "▁and", "é", "鑫")
 VALUE_TYPES = {int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING, bool: ValueType.BOOL}
-
-
-def random_tensor(rng, rows, columns, kind, spread=None):
-    """Raw bytes that use every bit of the format, and decode to values of about `spread`."""
-    spread = spread or columns**-0.5
-    if kind in FLOATS:
-        values = (spread * rng.standard_normal((rows, columns))).astype(np.float32)
-        return gguf.quants.quantize(values, kind).view(np.uint8)
-    stored = QUANTIZED[kind]
-    blocks = rng.integers(0, 256, (rows * columns // stored.block, stored.size), np.uint8)
-    offsets = [offset for offset in (stored.d, stored.dmin) if offset is not None]
-    factors = rng.uniform(0.5, 1.5, (len(offsets), len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
-
-    def scale_by(scale):
-        for offset, factor in zip(offsets, factors, strict=True):
-            blocks[:, offset : offset + 2] = (scale * factor).astype(np.float16).view(np.uint8)
-
-    scale_by(1)
-    scale_by(spread / gguf.quants.dequantize(blocks, kind).std())
-    return blocks.reshape(rows, -1)
 
 
 def _finish(writer, path):

@@ -5,12 +5,12 @@ from aiohttp import web
 
 from llamasrv.chat.reply import Part, Reply, random_id
 from llamasrv.engine.task import Tally, Token
-from llamasrv.errors import ApiError
+from llamasrv.errors import ApiError, error_object
 from llamasrv.http.answers import Answers, Json, answer, generation_of
 from llamasrv.http.anthropic.request import MessagesRequest
 from llamasrv.http.bodies import process_body
 from llamasrv.http.chats import chat_prompt, chat_tasks
-from llamasrv.http.responses import error_object, json_response
+from llamasrv.http.responses import json_response
 from llamasrv.http.service import SERVICE, Service
 from llamasrv.http.sse import EventStream
 from llamasrv.http.tasks import with_defaults

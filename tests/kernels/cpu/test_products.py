@@ -15,7 +15,7 @@ from llamasrv_kernels.cpu.quantized_product import quantized_product_stage
 from llamasrv_kernels.cpu.rounding import allocate_records, rounding_stage
 from llamasrv_kernels.cpu.workers import Workers
 from llamasrv_kernels.formats import FLOATS, QUANTIZED, SUPPORTED
-from tests.support.models import random_tensor
+from llamasrv_kernels.synthetic import random_tensor
 
 ROWS, TOKENS = 37, 75  # neither fills its last tile
 

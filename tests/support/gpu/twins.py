@@ -15,6 +15,8 @@ REGISTERS = [f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for
 WORDS = ("fault", "thread", "threads", "site", "barrier", "shared_size", *REGISTERS[2:])
 POINTERS = ("memory", "owned", "contexts", "entry", "arguments")
 CONTEXT_BYTES, _JUMP_BUFFER, HAS_STARTED = 6464, 6016, 6000
+_LOAD_BYTES = {"load_byte": 1, "load_short": 2, "load": 4, "load_long": 8, "load2": 8, "load4": 16, "stream4": 16}
+_STORE_BYTES = {"store_byte": 1, "store_short": 2, "store": 4, "store2": 8, "store4": 16}
 _TYPES = {"r": "i32", "l": "i64", "f": "float"}
 
 _RUNTIME = f"""
@@ -291,7 +293,8 @@ def _permute():
     lines.append("%bytes = bitcast i64 %all to <8 x i8>\n%v0 = bitcast i32 0 to <4 x i8>")
     for i in range(4):
         lines.append(
-            f"%n{i} = lshr i32 %a2, {4 * i}\n%i{i} = and i32 %n{i}, 7\n%b{i} = extractelement <8 x i8> %bytes, i32 %i{i}\n"
+            f"%n{i} = lshr i32 %a2, {4 * i}\n%i{i} = and i32 %n{i}, 7\n"
+            f"%b{i} = extractelement <8 x i8> %bytes, i32 %i{i}\n"
             f"%f{i} = and i32 %n{i}, 8\n%c{i} = icmp ne i32 %f{i}, 0\n%s{i} = ashr i8 %b{i}, 7\n"
             f"%o{i} = select i1 %c{i}, i8 %s{i}, i8 %b{i}\n%v{i + 1} = insertelement <4 x i8> %v{i}, i8 %o{i}, i32 {i}"
         )
@@ -307,7 +310,8 @@ def _offered(count):
 
 
 def _of_lane(name, lane, operand):
-    return f"%{name}.p = getelementptr [16 x i32], ptr %table, i32 {lane}, i32 {operand}\n%{name} = load i32, ptr %{name}.p\n"
+    place = f"getelementptr [16 x i32], ptr %table, i32 {lane}, i32 {operand}"
+    return f"%{name}.p = {place}\n%{name} = load i32, ptr %{name}.p\n"
 
 
 def _mma(steps, item):
@@ -331,7 +335,8 @@ def _mma(steps, item):
             total = f"%s{cell}.{n}"
         start = f"float {zero}, " if item == "half" else ""
         reduce = f"llvm.vector.reduce.{add}.v{count}{'f32' if item == 'half' else 'i32'}"
-        text += f"%d{cell} = call {wide} @{reduce}({start}{vector} {total})\n%c{cell} = {add} {wide} %d{cell}, %a{3 * steps + cell}\n"
+        text += f"%d{cell} = call {wide} @{reduce}({start}{vector} {total})\n"
+        text += f"%c{cell} = {add} {wide} %d{cell}, %a{3 * steps + cell}\n"
         name = "%r" if cell == 3 else f"%r{cell}"
         text += f"{name} = insertvalue {{{', '.join([wide] * 4)}}} {result}, {wide} %c{cell}, {cell}\n"
         result = name
@@ -340,9 +345,9 @@ def _mma(steps, item):
 
 def _bodies():
     bodies = {}
-    for name, size in dict(load_byte=1, load_short=2, load=4, load_long=8, load2=8, load4=16, stream4=16).items():
+    for name, size in _LOAD_BYTES.items():
         bodies[name] = _loading(INSTRUCTIONS[name].outputs, f"call ptr @global_at(i64 %a0, i64 {size})", size)
-    for name, size in dict(store_byte=1, store_short=2, store=4, store2=8, store4=16).items():
+    for name, size in _STORE_BYTES.items():
         bodies[name] = _storing(size // 4, f"call ptr @global_at(i64 %a0, i64 {size})", size)
     halves = "".join(_widened(f"x{i}", f"%a{i}", 2, "half", "float") for i in range(3))
     return bodies | {
