@@ -1,20 +1,23 @@
-"""What a constraint adds to a decode step, in CPU time of all threads. It replays a valid text through each."""
+"""What a constraint adds to a decode step, by the clock, so run it on an idle machine. It replays valid texts."""
 
 import argparse
 import json
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamasrv.cache.sequence import Sequence
 from llamasrv.cache.window import Window, pages_for
 from llamasrv.config import Config
 from llamasrv.engine.loading import LoadedModel, load_model
+from llamasrv.engine.step import LEAST_PATIENCE
 from llamasrv.grammar.constraint import Constraint
 from llamasrv.grammar.settings import GrammarSettings, vocabulary_of
-from llamasrv.sampling.sampler import Sampler
+from llamasrv.sampling.sampler import Sampler, warm_up
 from llamasrv.sampling.settings import SamplingSettings
 from llamasrv_kernels.backend import Batch
 
@@ -29,10 +32,20 @@ pair   ::= string blank ":" blank value
 string ::= "\"" ([^"\\\x00-\x1F] | "\\" (["\\/bfnrt] | "u" [0-9a-f]{4}))* "\""
 blank  ::= [ \n]{0,20}
 """
+USERS_JSON = r"""
+root    ::= object
+value   ::= object | array | string | number | ("true" | "false" | "null") gap
+object  ::= "{" gap (string ":" gap value ("," gap string ":" gap value)*)? "}" gap
+array   ::= "[" gap (value ("," gap value)*)? "]" gap
+string  ::= "\"" ([^"\\\x7F\x00-\x1F] | "\\" (["\\bfnrt] | "u" [0-9a-fA-F]{4}))* "\"" gap
+number  ::= "-"? ("0" | [1-9] [0-9]{0,15}) ("." [0-9]+)? ([eE] [-+]? [0-9]{1,3})? gap
+gap     ::= | " " | "\n" [ \t]{0,20}
+"""
 CASES: dict[str, tuple[dict[str, Any], str]] = {
     "a schema": ({"json_schema": {"properties": {"boats": {"items": {"properties": BOAT}}}}}, DOCUMENT),
     "any JSON": ({"json_schema": {}}, DOCUMENT),
     "GBNF, JSON": ({"grammar": "root ::= object" + VALUE}, DOCUMENT),
+    "GBNF, users' JSON": ({"grammar": USERS_JSON}, DOCUMENT),
     "GBNF, lines": ({"grammar": r'root ::= ("- " [^\n]+ "\n")+'}, f"- {PROSE}\n" * 6),
     "GBNF, words": ({"grammar": 'root ::= [a-z]+ (" " [a-z]+)*'}, " ".join([PROSE] * 6)),
     "before </think>": ({"json_schema": {}, "constrain_after": "</think>"}, PROSE * 6),
@@ -41,44 +54,63 @@ CASES: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
-def replay(model: LoadedModel, tokens: list[int], constraint: Constraint | None) -> tuple[float, float]:
+def choose(sampler: Sampler, constraint: Constraint | None, logits: NDArray[np.float32], token: int) -> float:
+    """Draw as a step does, but go on with `token`. Gives the seconds for which a draw had to wait for a mask."""
+    waited = 0.0
+    if not constraint:
+        sampler.sample(logits)
+        return waited
+    if constraint.is_deferred and not sampler.sample_checked(logits, constraint.check):
+        constraint.start_mask()
+        began = time.perf_counter()
+        constraint.mask.result()
+        waited = time.perf_counter() - began
+    if not constraint.is_deferred:
+        sampler.sample(logits, constraint.mask.result())
+    constraint.accept(token, may_defer=sampler.can_check)
+    constraint.mask.result()
+    return waited
+
+
+def replay(model: LoadedModel, sampling: str, tokens: list[int], constraint: Constraint | None) -> tuple[float, float]:
     """Mean milliseconds in the back end, and in choosing a token."""
-    sampler = Sampler(SamplingSettings.model_validate({}), model.tokenizer, [], _WINDOW)
+    sampler = Sampler(SamplingSettings.model_validate_json(sampling), model.tokenizer, [], _WINDOW)
     sequence, spent = Sequence(np.array(tokens, np.int32), Window(_WINDOW, 4)), np.zeros(2)
     sequence.pages = {page: page for page in range(pages_for(_WINDOW))}
-    for token in tokens:
-        sequence.add_rows(batch := Batch(outputs=[0]), [token])
+    for last, token in pairwise([*model.tokenizer.encode("\n"), *tokens]):
+        sequence.add_rows(batch := Batch(outputs=[0]), [last])
         sequence.advance(1)
-        started = time.process_time()
+        started = time.perf_counter()
         logits = model.engine.backend.run(batch).logits[0]
-        evaluated = time.process_time()
-        sampler.sample(logits, constraint.mask.result() if constraint else None)
-        if constraint:
-            constraint.accept(token)
-            constraint.mask.result()
-        spent += np.diff([started, evaluated, time.process_time()])
+        evaluated = time.perf_counter()
+        if choose(sampler, constraint, logits, token) > LEAST_PATIENCE:
+            model.engine.backend.run(batch)  # a late mask costs its task the step
+        spent += np.diff([started, evaluated, time.perf_counter()])
     evaluating, choosing = 1000 * spent / len(tokens)
     return evaluating, choosing
 
 
-def measure(model: LoadedModel, fields: dict[str, Any], text: str) -> tuple[float, float, float]:
+def measure(model: LoadedModel, sampling: str, fields: dict[str, Any], text: str) -> tuple[float, float, float]:
     """Milliseconds to compile, for a step without the constraint, and that the constraint adds to one."""
-    tokens, started = model.tokenizer.encode(text), time.process_time()
+    tokens, started = model.tokenizer.encode(text), time.perf_counter()
     grammar = GrammarSettings.model_validate(fields).compiled(model.tokenizer)
-    compiling = 1000 * (time.process_time() - started)
+    compiling = 1000 * (time.perf_counter() - started)
     assert grammar
-    evaluating, choosing = replay(model, tokens, None)
-    return compiling, evaluating + choosing, replay(model, tokens, Constraint(grammar))[1] - choosing
+    evaluating, choosing = replay(model, sampling, tokens, None)
+    return compiling, evaluating + choosing, replay(model, sampling, tokens, Constraint(grammar))[1] - choosing
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    model = load_model(parser.parse_args().model, Config(threads=1, ctx_size=_WINDOW))
+    parser.add_argument("--sampling", default="{}", help="a request's sampling fields, as JSON")
+    arguments = parser.parse_args()
+    model = load_model(arguments.model, Config(ctx_size=_WINDOW))
     vocabulary_of(model.tokenizer)
+    warm_up()
     print(f"{'constraint':20} {'compile ms':>10} {'step ms':>8} {'added ms':>9} {'share':>7}")
     for name, (fields, text) in CASES.items():
-        compiling, step, added = measure(model, fields, text)
+        compiling, step, added = measure(model, arguments.sampling, fields, text)
         print(f"{name:20} {compiling:10.1f} {step:8.2f} {added:9.2f} {added / step:7.1%}")
 
 

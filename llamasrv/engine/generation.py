@@ -62,15 +62,22 @@ class Generation:
         return self._text.stopping_word or "" if self.stop_type == "word" else ""
 
     def is_ready(self, deadline: float = 0) -> bool:
-        """Whether it has the mask for its next token, or gets it by `deadline`. A step must leave it out if not."""
+        """Whether it awaits no mask for its next token, or gets it by `deadline`. A step must leave it out if not."""
         if not self.constraint or self.constraint.mask.done():
             return True
         with suppress(TimeoutError):
             self.constraint.mask.exception(deadline - time.monotonic())
         return self.constraint.mask.done()
 
-    def advance(self, logits: NDArray[np.float32]) -> Piece:
-        draw = self.sampler.sample(logits, self.constraint.mask.result() if self.constraint else None)
+    def advance(self, logits: NDArray[np.float32]) -> Piece | None:
+        """None if the draw turns out to need a mask. Once it `is_ready`, the same logits will do."""
+        if not self.constraint or not self.constraint.is_deferred:
+            draw = self.sampler.sample(logits, self.constraint.mask.result() if self.constraint else None)
+        elif checked := self.sampler.sample_checked(logits, self.constraint.check):
+            draw = checked
+        else:
+            self.constraint.start_mask()
+            return None
         if not self.predicted:
             self._deadline = time.monotonic() + self.limits.milliseconds / 1000
         self.predicted += 1
@@ -88,7 +95,7 @@ class Generation:
             self.stop_type, text = "limit", text[:outdent]
         self.has_new_line |= "\n" in text
         if self.constraint and not self.stop_type:
-            self.constraint.accept(draw.token)
+            self.constraint.accept(draw.token, may_defer=self.sampler.can_check)
         return Piece(draw, text)
 
     def _find_outdent(self, text: str) -> int | None:

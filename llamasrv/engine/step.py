@@ -13,7 +13,20 @@ from llamasrv.errors import ApiError
 from llamasrv.logs import log
 from llamasrv_kernels.backend import Backend, Batch, Result
 
-_PATIENCE, _LEAST_PATIENCE = 0.1, 0.001  # how long a step waits for grammars' masks: a share of its time, and seconds
+_PATIENCE, LEAST_PATIENCE = 0.1, 0.001  # how long a step waits for grammars' masks: a share of its time, and seconds
+
+
+@dataclass
+class Patience:
+    """What is left of a step's time to wait for masks."""
+
+    seconds: float
+
+    def lasts_for(self, slot: Slot) -> bool:
+        began = time.monotonic()
+        is_ready = slot.is_ready(began + self.seconds)
+        self.seconds -= time.monotonic() - began
+        return is_ready
 
 
 @dataclass
@@ -54,7 +67,7 @@ class Share:
                 batch.shortlisted.update(range(len(batch.outputs), len(batch.outputs) + 1 + len(self.draft)))
             batch.outputs += range(first_row + self.count - 1, len(batch.rows))
 
-    def take(self, result: Result, streams: int, deadline: float) -> None:
+    def take(self, result: Result, streams: int, patience: Patience) -> None:
         job = self.slot.task.job
         if isinstance(job, Embedding):
             job.add(result.states[self.first_result :][: self.count])
@@ -64,7 +77,10 @@ class Share:
             job.sampler.score, logits, self.slot.sequence.tokens[following : following + self._scored]
         )
         if self.slot.wants_logits(self.count):
-            self._generate(job, logits[self._scored :], deadline)
+            self._generate(job, logits[self._scored :], patience)
+            if not self.pieces:  # its mask is late, so it stays in place, and a later step gives these logits again
+                self.slot.sequence.n_past -= self.count
+                return
             account = self.slot.account
             account.settle(len(self.draft), len(self.pieces) - 1, streams)
             room = 0 if job.stop_type else min(self.most_guesses, job.limits.tokens - job.predicted - 1)
@@ -74,11 +90,14 @@ class Share:
     def _scored(self) -> int:
         return min(self.count, self.slot.unscored)
 
-    def _generate(self, job: Generation, rows: NDArray[np.float32], deadline: float) -> None:
+    def _generate(self, job: Generation, rows: NDArray[np.float32], patience: Patience) -> None:
         """Sample just as without a draft. A guess only decides whether the next row's logits are of any use."""
         for logits, guess in zip(rows, [*self.draft, None], strict=False):
-            self.pieces.append(job.advance(logits))
-            if job.stop_type or self.pieces[-1].draw.token != guess or not job.is_ready(deadline):
+            while not (piece := job.advance(logits)):
+                if not patience.lasts_for(self.slot):
+                    return
+            self.pieces.append(piece)
+            if job.stop_type or piece.draw.token != guess or not patience.lasts_for(self.slot):
                 break
 
 
@@ -86,14 +105,14 @@ def run_step(backend: Backend, batch: Batch, shares: list[Share]) -> None:
     """A failure of the back end is raised. One in a task is kept in its share, and harms no other."""
     began = time.monotonic()
     result = backend.run(batch)
-    deadline = (now := time.monotonic()) + max(_LEAST_PATIENCE, _PATIENCE * (now - began))
+    patience = Patience(max(LEAST_PATIENCE, _PATIENCE * (time.monotonic() - began)))
     for share in shares:
         try:
-            share.take(result, len(shares), deadline)
+            share.take(result, len(shares), patience)
         except Exception as error:
             share.error = as_api_error(error)
     for share in shares:
-        share.slot.is_ready(deadline)
+        patience.lasts_for(share.slot)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,7 +1,9 @@
-"""Which tokens a grammar allows next. llguidance works that out in another thread, without the GIL."""
+"""Which tokens a grammar allows next: a few at once, or a whole mask in another thread, without the GIL."""
 
+import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -25,6 +27,9 @@ _LIMITS = LLParserLimits(  # wider than its own, which a grammar parsed by chara
     verbose_errors=False,
 )
 _THREADS = ThreadPoolExecutor(1024, "mask")  # they start when needed, so a quick mask never waits behind a slow one
+_MOST_CHECKING = 0.001  # seconds of the caller's thread, for one token
+_MASKS_WHEN_SLOW = 16
+_FUEL_LASTS = 0.02  # seconds, at the least. Only a mask renews the lexer's fuel
 
 
 class Grammar:
@@ -36,6 +41,7 @@ class Grammar:
         """A control token can stand for its text only if it is `preserved`: the answer would lack that text."""
         self.vocabulary, self._field = vocabulary, field
         self._preserved = vocabulary.controls.intersection(preserved)
+        self._end_tokens = vocabulary.tokenizer.end_tokens
         self._start = LLMatcher(vocabulary.trie, _OPTIONS + lark, log_level=0, limits=_LIMITS)
         self.first_mask: Mask | None = self.mask(self._start)
         self.wait = Wait(tuple(triggers)) if triggers else None
@@ -58,6 +64,12 @@ class Grammar:
         if not mask.any():
             raise InvalidRequestError(f"{self._field}: {DEAD_END}")
         return mask
+
+    def allows(self, matcher: LLMatcher, token: int) -> bool:
+        """What `mask` has for one token."""
+        if token in self._preserved:
+            return self._allows(matcher, [token])
+        return bool(matcher.validate_tokens([token])) or (token in self._end_tokens and matcher.is_accepting())
 
     def mask_while(self, wait: Wait, matcher: LLMatcher) -> Mask | None:
         """All is allowed but a token that would both end the wait and break the grammar."""
@@ -90,22 +102,55 @@ class Constraint:
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self._wait = grammar, grammar.wait
-        self._matcher: LLMatcher | None = None
+        self._spent = self._spent_since_mask = 0.0
+        self._masks_owed = 0
         self.mask: Future[Mask | None] = Future()
-        """For the next token. None allows any."""
+        """For the next token, unless it `is_deferred`. None allows any."""
         self.mask.set_result(grammar.first_mask)
+        self.is_deferred = False
+        """Whether the next token is left to `check`, with no mask until `start_mask`."""
 
-    def accept(self, token: int) -> None:
-        """Start on the mask that follows `token`, which the last one allowed."""
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._grammar.matcher()
+
+    def accept(self, token: int, *, may_defer: bool = False) -> None:
+        """Move past `token`, which was allowed."""
         outcome = self._wait.after(token, self._grammar.vocabulary) if self._wait else [token]
-        if outcome != self._wait:
-            self._wait = outcome if isinstance(outcome, Wait) else None
-            self.mask = _THREADS.submit(self._mask_after, outcome)
+        if outcome == self._wait:
+            return
+        self._wait = outcome if isinstance(outcome, Wait) else None
+        if isinstance(outcome, list) and may_defer and not self._masks_owed and self._spent_since_mask < _FUEL_LASTS:
+            matcher, began = self._matcher, time.perf_counter()
+            matcher.consume_tokens(self._grammar.as_matched(matcher, outcome))
+            self.is_deferred, self._spent = True, 0
+            if self._is_in_time(began):
+                return
+            outcome = []
+        self.start_mask(outcome)
+
+    def check(self, token: int) -> bool | None:
+        """Whether `token` can come next. None once this has taken too long: a costly grammar must leave the thread."""
+        began = time.perf_counter()
+        is_allowed = self._grammar.allows(self._matcher, token)
+        return is_allowed if self._is_in_time(began) else None
+
+    def start_mask(self, after: Wait | list[int] | None = None) -> None:
+        self.is_deferred, self._spent_since_mask, self._masks_owed = False, 0, max(0, self._masks_owed - 1)
+        self.mask = _THREADS.submit(self._mask_after, after or [])
+
+    def _is_in_time(self, began: float) -> bool:
+        seconds = time.perf_counter() - began
+        self._spent += seconds
+        self._spent_since_mask += seconds
+        if self._spent > _MOST_CHECKING:
+            self._masks_owed = _MASKS_WHEN_SLOW
+        return not self._masks_owed
 
     def _mask_after(self, outcome: Wait | list[int]) -> Mask | None:
-        grammar = self._grammar
-        matcher = self._matcher = self._matcher or grammar.matcher()
+        grammar, matcher = self._grammar, self._matcher
         if isinstance(outcome, Wait):
             return grammar.first_mask if outcome == grammar.wait else grammar.mask_while(outcome, matcher)
-        matcher.consume_tokens(grammar.as_matched(matcher, outcome))
+        if outcome:
+            matcher.consume_tokens(grammar.as_matched(matcher, outcome))
         return grammar.mask(matcher)

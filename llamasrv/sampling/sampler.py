@@ -5,6 +5,8 @@ import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +15,13 @@ from llamasrv.errors import InvalidRequestError
 from llamasrv.sampling.bias import Bias
 from llamasrv.sampling.candidates import Candidates, Floats, Mask, Tokens
 from llamasrv.sampling.chain import Stage, TopK, build_chain
+from llamasrv.sampling.checks import MOST_WANTED, Check, deciding_top_k, deciding_usual
 from llamasrv.sampling.dry import Dry, measure_repeats
 from llamasrv.sampling.logits import kernel_row, log_probabilities, mark_best, require_finite
 from llamasrv.sampling.mirostat import Mirostat
 from llamasrv.sampling.penalties import Penalties
 from llamasrv.sampling.settings import RANDOM_SEED, SamplingSettings
-from llamasrv.sampling.usual import NOT_FINITE, as_usual, draw_usual
+from llamasrv.sampling.usual import NOT_FINITE, Usual, as_usual, draw_usual, rank_best
 from llamasrv.sampling.vocabulary import Vocabulary
 from llamasrv_kernels.backend import SHORTLIST
 
@@ -50,6 +53,12 @@ class Sampler:
         self._shortlist_size = _shortlist_size(self._chain)
         self.needs_only_shortlist = not self._n_probs and self._deepest_rank() <= SHORTLIST
         """Whether the `SHORTLIST` highest logits of a row decide the draw."""
+        self.can_check = (
+            self._deepest_rank() < math.inf
+            and self._shortlist_size <= MOST_WANTED
+            and "infill" not in settings.samplers
+        )
+        """Whether `sample_checked` is open to it."""
         self._usual = as_usual(settings)
         self._best = np.empty(self._usual.top_k if self._usual else 0, np.int64)
 
@@ -58,11 +67,7 @@ class Sampler:
         if among is not None or self._is_narrowed:
             self._narrow(among)
         if self._usual:
-            row = kernel_row(logits, len(self._allowed))
-            token = draw_usual(row, self._allowed, self._best, self._random.for_token(), *self._usual)
-            require_finite(token != NOT_FINITE)
-            self._random.index += 1
-            return Draw(token)
+            return Draw(self._draw_usual(logits, self._allowed, self._usual))
         candidates = self._shortlist(logits)
         for stage in self._chain:
             candidates = stage(candidates)
@@ -77,9 +82,26 @@ class Sampler:
         logprob, top_logprobs = log_probabilities(logits, token, self._n_probs)
         return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, weights / total, self._n_probs))
 
+    def sample_checked(self, logits: NDArray[np.float32], check: Check) -> Draw | None:
+        """Just what `sample` draws among all that pass `check`. None, with nothing recorded, if it takes their mask."""
+        row, allowed = kernel_row(logits, len(self._allowed)), self._bias.allowed
+        if not self._usual:
+            among = deciding_top_k(row, allowed, check, self._shortlist_size, self._affected())
+            return None if among is None else self.sample(logits, among)
+        if not (ids := sorted(deciding_usual(row, allowed, check, self._usual) or ())):
+            return None
+        return Draw(ids[self._draw_usual(row[ids], allowed[ids], self._usual)])
+
     def score(self, logits: NDArray[np.float32], token: int) -> Draw:
         """The likelihood of a token that was given, not drawn."""
         return Draw(token, *log_probabilities(logits, token, self._n_probs))
+
+    def _draw_usual(self, logits: NDArray[np.float32], allowed: Mask, usual: Usual) -> int:
+        row = kernel_row(logits, len(allowed))
+        place: int = draw_usual(row, allowed, self._best, self._random.for_token(), *usual)
+        require_finite(place != NOT_FINITE)
+        self._random.index += 1
+        return place
 
     def _narrow(self, among: Mask | None) -> None:
         """Where a grammar allows only banned tokens, it may still end."""
@@ -100,11 +122,12 @@ class Sampler:
             + sum(each.most_lowered for each in self._penalties)
         )
 
+    def _affected(self) -> Mask:
+        return reduce(or_, (penalty.affected for penalty in self._penalties), self._bias.affected)
+
     def _shortlist(self, logits: NDArray[np.float32]) -> Candidates:
         """Only a token whose score will change, or one of the k best of the rest, can survive a leading top-k."""
-        marked = self._bias.affected | ~self._allowed
-        for penalty in self._penalties:
-            marked |= penalty.affected
+        marked = self._affected() | ~self._allowed
         mark_best(logits, self._shortlist_size, marked)
         return self._bias.candidates(logits, marked & self._allowed if self._shortlist_size else self._allowed)
 
@@ -149,7 +172,7 @@ def _likeliest(candidates: Candidates, probabilities: Floats, count: int) -> lis
 def warm_up() -> None:
     """Compile or load the kernels, so that no request waits for them."""
     mark_best(np.zeros(1, np.float32), 1, np.zeros(1, np.bool_))
-    draw_usual(
-        kernel_row(np.zeros(1, np.float32), 1), np.ones(1, np.bool_), np.zeros(1, np.int64), 0.0, 1, 1.0, 0.0, 1.0
-    )
+    row, allowed, ids = kernel_row(np.zeros(1, np.float32), 1), np.ones(1, np.bool_), np.zeros(1, np.int64)
+    rank_best(row, allowed, ids, 1)
+    draw_usual(row, allowed, ids, 0.0, 1, 1.0, 0.0, 1.0)
     measure_repeats(np.zeros(1, np.int32), np.zeros(1, np.int32))

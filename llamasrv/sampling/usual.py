@@ -41,7 +41,7 @@ def as_usual(settings: SamplingSettings) -> Usual | None:
 
 
 @kernel
-def _rank_best(logits: NDArray[np.float32], allowed: Mask, ids: NDArray[np.int64], top_k: int) -> int:
+def rank_best(logits: NDArray[np.float32], allowed: Mask, ids: NDArray[np.int64], top_k: int) -> int:
     """Put the best tokens in `ids`, in order, and give their number."""
     count, floor = 0, np.float32(-np.inf)
     for start in range(0, len(logits), _RUN):
@@ -76,7 +76,7 @@ def draw_usual(
     temperature: float,
 ) -> int:
     """The token that the chain would draw, or `NOT_FINITE`. `ids` is scratch for `top_k` tokens."""
-    count = _rank_best(logits, allowed, ids, top_k)
+    count = rank_best(logits, allowed, ids, top_k)
     if count == NOT_FINITE:
         return NOT_FINITE
     best, total, mass, kept = np.float64(logits[ids[0]]), 0.0, 0.0, 0
