@@ -78,6 +78,7 @@ class Capacity:
 
     rows: int
     outputs: int
+    """Rows of logits in a batch, and also sequences."""
     window: int
     pages: int
     cache_types: CacheTypes = CacheTypes()  # noqa: RUF009

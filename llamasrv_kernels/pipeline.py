@@ -55,7 +55,7 @@ class Pipeline:
         self._parts = [
             (part, slice(end - count, end))
             for part, count, end in zip(parts, layers, accumulate(layers), strict=True)
-            if count
+            if count or not stages
         ]
 
     def run(self, batch: Batch) -> Result:

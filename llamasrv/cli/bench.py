@@ -35,7 +35,7 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     return parser.parse_known_args(words)
 
 
-async def _seconds(model: LoadedModel, prompts: list[list[int]], tokens: int, *, cached: bool) -> float:
+async def time_tasks(model: LoadedModel, prompts: list[list[int]], tokens: int, *, cached: bool) -> float:
     settings, window = SamplingSettings.model_validate({"ignore_eos": True}), model.engine.capacity.window
     events: asyncio.Queue[Event] = asyncio.Queue()
     jobs = [
@@ -56,7 +56,7 @@ async def _measure(model: LoadedModel, args: argparse.Namespace) -> None:
     updating = asyncio.create_task(model.engine.run())
     rng, vocabulary = random.Random(0), range(len(model.tokenizer))
     context = rng.choices(vocabulary, k=args.depth)
-    await _seconds(model, [context or [0]], 0, cached=True)
+    await time_tasks(model, [context or [0]], 0, cached=True)
     tests = {f"prefill, {args.prompt} tokens": (1, args.prompt, 1)}
     tests |= {f"decode, {n} stream{'s' * (n > 1)}": (n, 1, args.generate) for n in args.streams}
     print(f"{'tokens per second':24} {'median':>9} {'best':>9}")
@@ -64,7 +64,9 @@ async def _measure(model: LoadedModel, args: argparse.Namespace) -> None:
         rates = []
         for _ in range(args.repeat):
             prompts = [context + rng.choices(vocabulary, k=length) for _ in range(streams)]
-            rates.append(streams * (length + tokens - 1) / await _seconds(model, prompts, tokens, cached=bool(context)))
+            rates.append(
+                streams * (length + tokens - 1) / await time_tasks(model, prompts, tokens, cached=bool(context))
+            )
         print(f"{name:24} {np.median(rates):9.1f} {max(rates):9.1f}", flush=True)
     updating.cancel()
 

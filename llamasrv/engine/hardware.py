@@ -73,7 +73,7 @@ class Hardware:
         except DeviceError as error:
             raise ModelError(f"{error}; a smaller -c or -ngl takes less of the GPU, and -ngl 0 none") from None
         for device, portion in self._cards:
-            free, total = device.memory()
+            (free, total), cache_bytes = device.memory(), capacity.pages * portion.page_bytes
             log.info(
                 "gpu",
                 device=device.index,
@@ -81,8 +81,8 @@ class Hardware:
                 compute_capability=str(device.architecture / 10),
                 n_layers=portion.layers,
                 weight_bytes=portion.weight_bytes,
-                cache_bytes=capacity.pages * portion.page_bytes,
-                buffer_bytes=portion.buffer_bytes,
+                cache_bytes=cache_bytes,
+                buffer_bytes=max(0, portion.free - free - portion.weight_bytes - cache_bytes),
                 free_bytes=free,
                 total_bytes=total,
             )

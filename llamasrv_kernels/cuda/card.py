@@ -39,18 +39,23 @@ class Card:
     def __init__(self, index: int) -> None:
         self.index, self._handle = index, _call("cuDeviceGet", index)
         self.name = _call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
-        major, minor, self.multiprocessors = (
-            _call(
-                "cuDeviceGetAttribute", getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._handle
-            )
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
+            "COMPUTE_CAPABILITY_MINOR"
         )
-        self.architecture = 10 * major + minor
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._context = self._stream = None
         self._functions: dict[Kernel, Any] = {}
         self._held: list[tuple[str, Any]] = []
 
-    def _enter(self) -> Any:
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call("cuDeviceGetAttribute", attribute, self._handle))
+
+    def bandwidth(self) -> int:
+        """Bytes a second, by its data sheet."""
+        return 2 * 1000 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
+
+    def stream(self) -> Any:
         """Make this the thread's card, and give its stream. A card that is never used gets no context."""
         if self._context is None:
             self._context = _call("cuDevicePrimaryCtxRetain", self._handle)
@@ -64,35 +69,35 @@ class Card:
         return handle
 
     def memory(self) -> tuple[int, int]:
-        self._enter()
+        self.stream()
         free, total = _call("cuMemGetInfo")
         return free, total
 
     def allocate(self, size: int) -> int:
-        stream = self._enter()
+        stream = self.stream()
         address = self._hold("cuMemFree", int(_call("cuMemAlloc", max(size, 1))))
         _call("cuMemsetD8Async", address, 0, size, stream)
         return int(address)
 
     def staging(self, size: int) -> NDArray[np.uint8]:
-        self._enter()
+        self.stream()
         address = self._hold("cuMemFreeHost", int(_call("cuMemAllocHost", max(size, 1))))
         ctypes.memset(address, 0, size)
         return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
 
     def upload(self, address: int, source: NDArray[Any]) -> None:
-        _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._enter())
+        _call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self.stream())
 
     def download(self, target: NDArray[Any], address: int) -> None:
-        _call("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes, self._enter())
+        _call("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes, self.stream())
 
     def copy(self, target: int, source: int, size: int) -> None:
-        _call("cuMemcpyDtoDAsync", target, source, size, self._enter())
+        _call("cuMemcpyDtoDAsync", target, source, size, self.stream())
 
     def prepare(self, launches: Sequence[Launch]) -> None:
         for kernel in {launch.kernel for launch in launches} - self._functions.keys():
             code = machine_code(kernel, self.architecture)
-            self._enter()
+            self.stream()
             module = _call("cuModuleLoadData", code)
             self._functions[kernel] = _call("cuModuleGetFunction", module, kernel.name.encode())
 
@@ -100,11 +105,11 @@ class Card:
         values = tuple(launch.scalars())
         shape = (*launch.grid, 1, 1)[:3] + (*launch.block, 1, 1)[:3]
         arguments = (values, tuple(_C_TYPES[type(value)] for value in values))
-        _call("cuLaunchKernel", self._functions[launch.kernel], *shape, 0, self._enter(), arguments, 0)
+        _call("cuLaunchKernel", self._functions[launch.kernel], *shape, 0, self.stream(), arguments, 0)
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         self.prepare(launches)
-        _call("cuStreamBeginCapture", self._enter(), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        _call("cuStreamBeginCapture", self.stream(), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         for launch in launches:
             self.launch(launch)
         graph = self._hold("cuGraphDestroy", _call("cuStreamEndCapture", self._stream))
@@ -113,12 +118,12 @@ class Card:
         return partial(self._replay, executable)
 
     def _replay(self, executable: Any) -> None:
-        _call("cuGraphLaunch", executable, self._enter())
+        _call("cuGraphLaunch", executable, self.stream())
 
     def wait(self) -> None:
-        _call("cuStreamSynchronize", self._enter())
+        _call("cuStreamSynchronize", self.stream())
 
     def release(self) -> None:
         while self._held:
-            self._enter()
+            self.stream()
             _call(*self._held.pop())

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from inspect import Parameter, Signature
+from itertools import count
+from queue import SimpleQueue
 from typing import Any, Literal
 
 import numpy as np
@@ -84,18 +86,19 @@ class _Meeting:
     """Where the lanes of a simulated warp wait for each other. The last to come does the work for all."""
 
     def __init__(self) -> None:
-        self._barrier = threading.Barrier(WARP, self._work, _PATIENCE_SECONDS)
+        self._arrivals = count(1)
         self._asked: list[Any] = [None] * WARP
+        self._replies: list[SimpleQueue[list[Any]]] = [SimpleQueue() for _ in range(WARP)]
 
     def join(self, lane: int, defined: Instruction, operands: list[Any]) -> list[Any]:
         self._asked[lane] = (defined, operands)
-        self._barrier.wait()
-        return [result[lane] for result in self._results]
-
-    def _work(self) -> None:
-        instructions, operands = zip(*self._asked, strict=True)
-        [defined] = set(instructions)
-        self._results = defined.run_twin(*map(np.array, zip(*operands, strict=True)))
+        if next(self._arrivals) % WARP == 0:
+            instructions, given = zip(*self._asked, strict=True)
+            assert all(other is defined for other in instructions), "a warp's lanes have parted ways"
+            results = defined.run_twin(*map(np.array, zip(*given, strict=True)))
+            for reply, own in zip(self._replies, np.array(results).T.tolist(), strict=True):
+                reply.put(own)
+        return self._replies[lane].get(timeout=_PATIENCE_SECONDS)
 
 
 class SimulatedMemory:

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from operator import mul
+from struct import pack, unpack
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,10 @@ Lanes = NDArray[Any]
 def _parts(words: Any, dtype: type) -> NDArray[Any]:
     """The bytes or halves of each word, along a last axis."""
     return np.asarray(words, np.int32)[..., None].view(dtype)
+
+
+def _bytes(word: int) -> tuple[int, ...]:
+    return unpack("4b", pack("<i", word))
 
 
 def _word(parts: Any, dtype: type) -> int:
@@ -130,7 +136,7 @@ def to_real(word: int) -> int:
 
 @instruction("cvt.rni.s32.f32 $0, $1;", "r", "f")
 def nearest(real: np.float32) -> Any:
-    return 0 if np.isnan(real) else np.clip(np.rint(float(real)), -(2**31), 2**31 - 1)
+    return 0 if np.isnan(real) else round(min(max(float(real), -(2**31)), 2**31 - 1))
 
 
 @instruction("{ .reg .b16 h<2>; cvt.rn.f16.f32 h0, $1; cvt.rn.f16.f32 h1, $2; mov.b32 $0, {h0,h1}; }", "r", "ff")
@@ -186,24 +192,23 @@ sine, cosine = _function("sin", np.sin), _function("cos", np.cos)
 @instruction("prmt.b32 $0, $1, $2, $3;", "r", "rrr")
 def permute(low: int, high: int, picks: int) -> int:
     """Each nibble of `picks` names one of the eight bytes, or with its top bit that byte's sign."""
-    source, nibbles = _parts([low, high], np.int8).ravel(), [picks >> 4 * i & 15 for i in range(4)]
-    return _word([source[nibble & 7] >> (7 if nibble & 8 else 0) for nibble in nibbles], np.int8)
+    source, nibbles = _bytes(low) + _bytes(high), [picks >> 4 * i & 15 for i in range(4)]
+    return sum((source[nibble & 7] >> (7 if nibble & 8 else 0) & 255) << 8 * i for i, nibble in enumerate(nibbles))
 
 
 @instruction("dp4a.s32.s32 $0, $1, $2, $3;", "r", "rrr")
 def dp4a(a: int, b: int, total: int) -> int:
-    x, y = _parts([a, b], np.int8).astype(int)
-    return total + int(x @ y)
+    return total + sum(map(mul, _bytes(a), _bytes(b)))
 
 
 @instruction("dp2a.lo.s32.s32 $0, $1, $2, $3;", "r", "rrr")
 def dp2a_low(shorts: int, four_bytes: int, total: int) -> int:
-    return total + int(_parts(shorts, np.int16).astype(int) @ _parts(four_bytes, np.int8)[:2])
+    return total + sum(map(mul, unpack("<2h", pack("<i", shorts)), _bytes(four_bytes)[:2]))
 
 
 @instruction("dp2a.hi.s32.s32 $0, $1, $2, $3;", "r", "rrr")
 def dp2a_high(shorts: int, four_bytes: int, total: int) -> int:
-    return total + int(_parts(shorts, np.int16).astype(int) @ _parts(four_bytes, np.int8)[2:])
+    return total + sum(map(mul, unpack("<2h", pack("<i", shorts)), _bytes(four_bytes)[2:]))
 
 
 @instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "r", "rr", "collective")

@@ -2,16 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from threading import Thread
 from typing import Any
 
 import numpy as np
 from numba import cuda
+from numba.cuda.simulator.kernel import BlockThread
 from numpy.typing import NDArray
 
 from llamasrv_kernels.cuda.compiler import Launch
 from llamasrv_kernels.cuda.instruction import GLOBAL_MEMORY
 
 _MEMORY_BYTES = 4 << 30
+_POLL_SECONDS = 0.001
+
+
+def _is_alive_after_a_pause(thread: Any) -> bool:
+    """The simulator polls its threads in a loop that would otherwise take half their time."""
+    thread.join(0 if thread.syncthreads_blocked else _POLL_SECONDS)
+    return Thread.is_alive(thread)
+
+
+BlockThread.is_alive = _is_alive_after_a_pause
 
 
 class Simulator:

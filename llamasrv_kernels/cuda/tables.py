@@ -52,6 +52,7 @@ def tiles_of(rows: list[Row], group: int) -> list[tuple[int, int]]:
 
 
 def table_type(plan: Plan, capacity: Capacity) -> np.dtype[np.void]:
+    most_pages = (capacity.window + capacity.rows) // PAGE_TOKENS + 5  # of one sequence
     return np.dtype(
         [
             ("rows", np.int64, (capacity.rows, len(Row._fields))),
@@ -60,7 +61,7 @@ def table_type(plan: Plan, capacity: Capacity) -> np.dtype[np.void]:
             ("kept", np.int32, (capacity.rows,)),
             ("scales", np.float32, (plan.adapters, capacity.rows)),
             ("kept_scales", np.float32, (plan.adapters, capacity.rows)),
-            ("pages", np.int32, (capacity.rows * (capacity.window // PAGE_TOKENS + 5),)),  # last, to be sent in part
+            ("pages", np.int32, (capacity.outputs * most_pages,)),  # last, to be sent in part
         ]
     )
 

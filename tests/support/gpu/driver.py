@@ -119,7 +119,7 @@ class PretendDriver:
 
     def _cuDeviceGetAttribute(self, attribute, device):
         values = {"MAJOR": device.capability[0], "MINOR": device.capability[1], "COUNT": device.multiprocessors}
-        return values[attribute.name.split("_")[-1]]
+        return (values | {"RATE": 1000, "WIDTH": 64})[attribute.name.split("_")[-1]]
 
     def _cuDevicePrimaryCtxRetain(self, device):
         return device

@@ -1,0 +1,65 @@
+import re
+
+import pytest
+
+from llamasrv.config import Config
+from llamasrv.engine.placement import Needs, cards_in_turn, place
+from llamasrv.errors import ModelError
+
+MIB, GIB = 1 << 20, 1 << 30
+LLAMA_70B = Needs([580 * MIB] * 79 + [790 * MIB], 600 * MIB, MIB // 8, MIB // 8, 130)
+
+
+def layers(free_gib, **settings):
+    config = Config(**settings)
+    free = {card: free_gib[card] * GIB for card in cards_in_turn(config, len(free_gib))}
+    portions = place(config, LLAMA_70B, free)
+    for portion in portions:
+        assert portion.weight_bytes + portion.buffer_bytes + 130 * portion.page_bytes < portion.free
+    return [(portion.card, portion.layers) for portion in portions]
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "settings", "expected"),
+    [
+        ([80], {}, [(0, 80)]),
+        ([80], {"gpu_layers": 99}, [(0, 80)]),
+        ([80], {"gpu_layers": 7}, [(0, 7)]),
+        ([24], {}, [(0, 39)]),
+        ([32, 32], {"gpu_layers": "all"}, [(0, 40), (1, 40)]),
+        ([48, 12], {"main_gpu": 0}, [(1, 15), (0, 65)]),
+        ([48, 48], {"tensor_split": (3, 1)}, [(0, 60), (1, 20)]),
+        ([48, 48, 48], {"tensor_split": (0, 1)}, [(1, 80)]),
+        ([48, 0], {}, [(0, 80)]),
+    ],
+)
+def test_layers_go_where_they_are_asked_to_or_fit(free_gib, settings, expected):
+    assert layers(free_gib, **settings) == expected
+
+
+@pytest.mark.parametrize("free_gib", [[24], [24, 8], [11, 11, 11]])
+def test_too_many_layers_are_refused_with_the_most_that_fit(free_gib):
+    with pytest.raises(ModelError, match=r"GPU \d has \d+ MiB free, too little for \d+ of the layers") as refusal:
+        layers(free_gib, gpu_layers="all")
+    advised = int(re.search(r"use -ngl (\d+)", str(refusal.value))[1])
+    assert layers(free_gib, gpu_layers=advised) == layers(free_gib)
+    with pytest.raises(ModelError):
+        layers(free_gib, gpu_layers=advised + 1)
+
+
+def test_a_card_with_room_for_no_layer_is_refused():
+    with pytest.raises(ModelError, match="use -ngl 0"):
+        layers([1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tensor_split": (1, 1, 1)}, "-ts names 3 cards, and there are 2"),
+        ({"main_gpu": 2}, "-mg 2 is not among the cards in use: 0, 1"),
+        ({"main_gpu": 0, "tensor_split": (0, 1)}, "-mg 0 is not among the cards in use: 1"),
+    ],
+)
+def test_absent_cards_are_refused(settings, message):
+    with pytest.raises(ModelError, match=message):
+        layers([48, 48], **settings)
