@@ -42,6 +42,21 @@ class Sequence:
     def has_slid(self) -> bool:
         return self.n_past > self.window.size or self.n_past >= self.first_tail > self.window.keep
 
+    @property
+    def held(self) -> tuple[range, range]:
+        """The positions that its pages hold."""
+        head_end = min(self.n_past, self.exact_until)
+        return range(head_end), range(max(head_end, self.first_tail), self.n_past)
+
+    def held_by_page(self) -> dict[int, NDArray[np.bool_]]:
+        """For each index of `pages`, in order, which of the page's places hold its tokens."""
+        pages: dict[int, NDArray[np.bool_]] = {}
+        for span in filter(None, self.held):
+            for index in range(span.start // PAGE_TOKENS, pages_for(span.stop)):
+                first, places = index * PAGE_TOKENS, pages.setdefault(index, np.zeros(PAGE_TOKENS, np.bool_))
+                places[max(0, span.start - first) : span.stop - first] = True
+        return pages
+
     def tail_start(self, position: int) -> int:
         return max(self.first_tail, self.window.tail_start(position))
 

@@ -2,6 +2,8 @@
 
 from itertools import chain
 
+import numpy as np
+
 from llamasrv.cache.pages import PagePool
 from llamasrv.cache.prefix import covers, later_runs, reusable_length
 from llamasrv.cache.sequence import Sequence
@@ -23,7 +25,9 @@ class Cache:
         self.running: list[Sequence] = []
         self.idle: list[Sequence] = []
         """Least recently used first."""
-        self._idle_pages = idle_pages
+        self.lent: list[Sequence] = []
+        """On their way to or from a file. They keep their pages, and serve no prompt."""
+        self.idle_pages = idle_pages
         self._moving: list[Sequence] = []
 
     def start(
@@ -56,6 +60,46 @@ class Cache:
 
     def finish(self, sequence: Sequence, *, keep: bool) -> None:
         self.running.remove(sequence)
+        self._retire(sequence, keep)
+
+    def lend(self, content: Sequence) -> Sequence:
+        """What a prompt that continued `content` would be given, less any slid pages. It may have left the cache."""
+        continued = np.append(np.frombuffer(content.tokens, np.int32)[: content.n_past], np.int32(0))
+        self.lent.append(copy := Sequence(continued, content.window, content.adapter_scales))
+        source, length = self._longest(copy, content.moved_from < content.n_past, promised=False)
+        if source:
+            self._fork(source, copy, length)
+        for page in copy.drop_slid_pages():
+            self.pool.release(page)
+        return copy
+
+    def take_back(self, sequence: Sequence, *, keep: bool) -> None:
+        self.lent.remove(sequence)
+        self._retire(sequence, keep)
+
+    def add_page(self, sequence: Sequence, index: int) -> int:
+        self._shrink_to(self.pool.capacity - 1)
+        sequence.pages[index] = self.pool.allocate()
+        return sequence.pages[index]
+
+    def erase(self, content: Sequence, spared: list[Sequence]) -> int:
+        """Evict the entries that hold all of `content`, but for what `spared` need. Gives the tokens that it had."""
+        self.take_back(found := self.lend(content), keep=False)
+        holders = [entry for entry in _adapted_as(content, self.idle) if covers(entry, content)]
+        heirs = [self.lend(other) for other in spared if any(covers(e, other) for e in _adapted_as(other, holders))]
+        for entry in holders:
+            self._evict(entry)
+        for heir in heirs:
+            self.take_back(heir, keep=True)
+        return found.visible(found.n_past)
+
+    def trim(self) -> None:
+        """Bring the pages that no running window needs under their limit."""
+        if self.pool.used > self.idle_pages:
+            needed = {page for sequence in self.running + self.lent for page in sequence.pages_in_window()}
+            self._shrink_to(len(needed) + self.idle_pages)
+
+    def _retire(self, sequence: Sequence, keep: bool) -> None:
         self.idle.append(sequence)
         if not keep or not sequence.n_past:
             self._evict(sequence)
@@ -72,12 +116,6 @@ class Cache:
         while len(self.idle) > _MOST_IDLE or sum(len(entry.tokens) for entry in self.idle[:-1]) > _MOST_IDLE_TOKENS:
             self._evict(self.idle[0])
 
-    def trim(self) -> None:
-        """Bring the pages that no running window needs under their limit."""
-        if self.pool.used > self._idle_pages:
-            needed = {page for running in self.running for page in running.pages_in_window()}
-            self._shrink_to(len(needed) + self._idle_pages)
-
     def _take_prefix(self, new: Sequence, *, accept_moved: bool) -> bool:
         """False if `new` does better to wait."""
         if new.awaited and new.awaited[0] in self.running and new.awaited[0].n_past < new.awaited[1]:
@@ -87,6 +125,9 @@ class Cache:
         new.awaited = (leader, promised) if leader and promised > length else None
         if source and not new.awaited:
             self._fork(source, new, length)
+            if length > source.exact_until and source in self.idle:
+                # A chat's earlier turn must not outlast another chat's latest.
+                self.idle.insert(0, self.idle.pop(self.idle.index(source)))
         return not new.awaited
 
     def _longest(self, new: Sequence, accept_moved: bool, *, promised: bool) -> tuple[Sequence | None, int]:
@@ -107,8 +148,6 @@ class Cache:
             new.moved_from = source.moved_from
         if length > source.exact_until:
             new.first_tail, new.exact_until = source.first_tail, source.exact_until
-            if source in self.idle:  # a chat's earlier turn must not outlast another chat's latest
-                self.idle.insert(0, self.idle.pop(self.idle.index(source)))
 
     def _move_runs(self, new: Sequence, batch: Batch, shortest: int) -> None:
         sources = _adapted_as(new, self.running[:-1]) + _adapted_as(new, self.idle)[-_ENTRIES_SEARCHED_FOR_RUNS:]
@@ -131,10 +170,9 @@ class Cache:
                 if self.pool.references[shared] == 1:
                     continue
                 self.pool.release(sequence.pages.pop(index))  # its content lasts until the batch's copies are made
-            self._shrink_to(self.pool.capacity - 1)
-            sequence.pages[index] = self.pool.allocate()
+            page = self.add_page(sequence, index)
             if shared is not None:
-                batch.copies.append((shared, sequence.pages[index]))
+                batch.copies.append((shared, page))
 
     def _shrink_to(self, pages: int) -> None:
         """Free slid-out pages first, so that one long task cannot push out the windows of the others."""

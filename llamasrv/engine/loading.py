@@ -11,6 +11,10 @@ from llamasrv.engine.draft.model import ModelDrafter
 from llamasrv.engine.draft.policy import Drafter, Drafting
 from llamasrv.engine.hardware import Hardware, stored_bytes
 from llamasrv.engine.loop import Engine
+from llamasrv.engine.saved.folder import Folder
+from llamasrv.engine.saved.format import record_type
+from llamasrv.engine.saved.identity import identify
+from llamasrv.engine.saved.transfer import SavedSlots
 from llamasrv.engine.sizing import least_capacity, size_engine
 from llamasrv.errors import ModelError
 from llamasrv.logs import log
@@ -32,11 +36,12 @@ class LoadedModel:
     tokenizer: Tokenizer
     trained_context: int
     engine: Engine
+    saved_slots: SavedSlots | None = None
 
 
 def load_model(path: Path, config: Config) -> LoadedModel:
-    file = GgufFile(path)
-    decoder = build_decoder(file, RopeOverrides.of(config), [GgufFile(adapter) for adapter, _ in config.loras])
+    file, adapters = GgufFile(path), [GgufFile(adapter) for adapter, _ in config.loras]
+    decoder = build_decoder(file, RopeOverrides.of(config), adapters)
     tokenizer, least = Tokenizer(file.metadata), least_capacity(config, decoder.trained_context)
     drafters: list[Drafter] = [Lookup()]
     draft_cache_bytes = 0
@@ -62,7 +67,11 @@ def load_model(path: Path, config: Config) -> LoadedModel:
     metadata = {key: value for key, value in file.metadata.items() if isinstance(value, str | int | float)}
     engine = Engine(backend, limits, Drafting(drafters, config.draft_max, config.draft_min))
     engine.adapter_scales = tuple(0.0 if config.lora_init_without_apply else scale for _, scale in config.loras)
-    return LoadedModel(path, metadata, tokenizer, decoder.trained_context, engine)
+    saved_slots, types = None, limits.capacity.cache_types
+    if config.slot_save_path:
+        identity = identify(file, adapters, decoder.plan, types, config.threads)
+        saved_slots = SavedSlots(engine, Folder(config.slot_save_path), identity, record_type(decoder.plan, types))
+    return LoadedModel(path, metadata, tokenizer, decoder.trained_context, engine, saved_slots)
 
 
 def _load_drafter(

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from llamasrv.cache.sequence import Sequence
 from llamasrv.cache.store import Cache
 from llamasrv.cache.window import Window
+from llamasrv.engine.claim import Claim
 from llamasrv.engine.draft.policy import Drafting
+from llamasrv.engine.meters import Meters
 from llamasrv.engine.queue import TaskQueue
 from llamasrv.engine.scheduler import schedule
 from llamasrv.engine.slot import Slot, SlotStatus
@@ -37,15 +39,23 @@ class Engine:
         self.queue = TaskQueue(limits.waiting_tasks, limits.slots)
         self.cache = Cache(limits.capacity.pages, limits.idle_pages)
         self.slots: list[Slot | None] = [None] * limits.slots
+        self.contents: list[Sequence | None] = [None] * limits.slots
+        """What each slot last evaluated or restored. Only its tokens count: the cache may have given up its pages."""
+        self.meters = Meters()
         self.adapter_scales: tuple[float, ...] = ()
         """One for each of the model's LoRA adapters, for tasks that have none of their own."""
         self.is_broken = False
         """Once a GPU has failed, nothing but a new process can use it again."""
         self._last_status = [SlotStatus()] * limits.slots
+        self._claims: list[Claim] = []
 
     @property
     def busy(self) -> list[Slot]:
         return [slot for slot in self.slots if slot]
+
+    @property
+    def reserved_pages(self) -> int:
+        return sum(slot.reserved_pages for slot in self.busy) + sum(claim.reserved_pages for claim in self._claims)
 
     @property
     def statuses(self) -> list[SlotStatus]:
@@ -57,7 +67,13 @@ class Engine:
         try:
             while True:
                 self.admit()
-                await (self.step(thread) if any(slot.is_ready() for slot in self.busy) else self._news())
+                claims = [claim for claim in self._claims if claim.has_chore]
+                for claim in claims:
+                    await self._serve(claim, thread)
+                if any(slot.is_ready() for slot in self.busy):
+                    await self.step(thread)
+                elif not claims:
+                    await self._news()
         finally:
             thread.shutdown(wait=False)
 
@@ -81,11 +97,22 @@ class Engine:
                 slot.send_events()  # that a task has started
             self.publish(await asyncio.get_running_loop().run_in_executor(thread, self._run_burst, *planned))
         except DeviceError as error:
-            log.error("back end failed", error=str(error))
-            self.is_broken = True
-            self.fail_all(ApiError(f"the GPU failed: {error}"))
+            self._break_down(error)
         except Exception as error:
             self.fail_batch(as_api_error(error))
+
+    async def _serve(self, claim: Claim, thread: Executor) -> None:
+        try:
+            await claim.do_chore(thread)
+        except DeviceError as error:
+            self._break_down(error)
+        except Exception as error:
+            claim.fail(as_api_error(error))
+
+    def _break_down(self, error: DeviceError) -> None:
+        log.error("back end failed", error=str(error))
+        self.is_broken = True
+        self.fail_all(ApiError(f"the GPU failed: {error}"))
 
     def _run_burst(self, batch: Batch, shares: list[Share]) -> list[Share]:
         """Run a batch, and more while they are quick and nothing else happens. Gives the last one's shares.
@@ -108,15 +135,19 @@ class Engine:
         for slot in self.busy:
             if slot.task.abandoned:
                 self._release(slot)
-        while task := self.queue.first_for([slot_id for slot_id, slot in enumerate(self.slots) if not slot]):
-            window = Window.keeping(self.capacity.window, task.n_keep)
-            pages = window.most_pages(task.longest, self.capacity.rows)
-            if pages + sum(slot.reserved_pages for slot in self.busy) > self.capacity.pages:
+        for claim in [claim for claim in self._claims if claim.ended]:
+            self._claims.remove(claim)
+            if claim.sequence:
+                self.cache.take_back(claim.sequence, keep=False)
+        while waiter := self.queue.first_for(free := self._free_slots()):
+            pages = waiter.reserved_pages if isinstance(waiter, Claim) else self._worst_case(waiter)
+            if pages + self.reserved_pages > self.capacity.pages:
                 break  # smaller tasks behind it must not starve it
-            self.queue.remove(task)
-            scales = self.adapter_scales if task.adapter_scales is None else task.adapter_scales
-            slot = Slot(self._slot_for(task), task, Sequence(task.prompt, window, scales), pages, self.drafting)
-            self.slots[slot.id] = slot
+            self.queue.remove(waiter)
+            if isinstance(waiter, Claim):
+                self._claims.append(waiter)
+            else:
+                self._seat(waiter, free, pages)
         if not self.busy:
             self.cache.trim()
 
@@ -164,9 +195,12 @@ class Engine:
         """End every task, once the loop has stopped or the back end is broken."""
         for slot in self.busy:
             self._release(slot, error)
-        for task in list(self.queue):
-            self.queue.remove(task)
-            task.send(Failed(task, error))
+        for waiter in [*self._claims, *self.queue]:
+            self.queue.remove(waiter)
+            if isinstance(waiter, Claim):
+                waiter.fail(error)
+            else:
+                waiter.send(Failed(waiter, error))
 
     def _wanted_rows(self, slots: list[Slot]) -> list[int]:
         """Each slot has a row of logits to itself, and those that score their prompts share the rest."""
@@ -176,18 +210,31 @@ class Engine:
 
     def _advance(self, shares: list[Share]) -> None:
         self.cache.settle()
+        self.meters.steps += 1
+        self.meters.slots_in_steps += len(shares)
         for share in shares:
             if not share.error and not share.pieces:
                 share.slot.advance(share.count, None)
             for index, piece in enumerate(share.pieces):
                 share.slot.advance(1 if index else share.count, piece)
 
-    def _slot_for(self, task: Task) -> int:
+    def _free_slots(self) -> list[int]:
+        claimed = {claim.slot for claim in self._claims}
+        return [slot_id for slot_id, slot in enumerate(self.slots) if not slot and slot_id not in claimed]
+
+    def _worst_case(self, task: Task) -> int:
+        return Window.keeping(self.capacity.window, task.n_keep).most_pages(task.longest, self.capacity.rows)
+
+    def _seat(self, task: Task, free: list[int], pages: int) -> None:
         wanted = (task.slot or 0) % len(self.slots)
-        return self.slots.index(None) if self.slots[wanted] else wanted
+        slot_id = wanted if wanted in free else free[0]
+        scales = self.adapter_scales if task.adapter_scales is None else task.adapter_scales
+        sequence = Sequence(task.prompt, Window.keeping(self.capacity.window, task.n_keep), scales)
+        self.slots[slot_id] = Slot(slot_id, task, sequence, pages, self.drafting, self.meters)
 
     def _release(self, slot: Slot, error: ApiError | None = None) -> None:
         self.slots[slot.id], self._last_status[slot.id] = None, slot.status._replace(is_processing=False)
+        self.contents[slot.id] = slot.sequence if slot.sequence.n_past and not error else None
         slot.release(error)
         if slot.sequence in self.cache.running:
             self.cache.finish(slot.sequence, keep=error is None)

@@ -6,10 +6,12 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
+from llamasrv.engine.claim import Claim
 from llamasrv.engine.task import Task
 from llamasrv.errors import UnavailableError
 
 _ANY_SLOT = -1
+Waiter = Task | Claim
 
 
 class TaskQueue:
@@ -17,7 +19,7 @@ class TaskQueue:
 
     def __init__(self, limit: int, slots: int) -> None:
         self.limit, self._slots = limit, slots
-        self._lanes: dict[int, OrderedDict[Task, None]] = {lane: OrderedDict() for lane in (_ANY_SLOT, *range(slots))}
+        self._lanes: dict[int, OrderedDict[Waiter, None]] = {i: OrderedDict() for i in (_ANY_SLOT, *range(slots))}
         self.has_news = False
         """Whether a task has come or been abandoned since the loop last looked."""
         self._ids = itertools.count()
@@ -26,10 +28,10 @@ class TaskQueue:
     def __len__(self) -> int:
         return sum(map(len, self._lanes.values()))
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Waiter]:
         return itertools.chain(*self._lanes.values())
 
-    def put(self, tasks: Sequence[Task]) -> None:
+    def put(self, tasks: Sequence[Waiter]) -> None:
         """Queue all of a request's tasks, or none."""
         if len(self) + len(tasks) > self.limit:
             raise UnavailableError(f"the queue is full: at most {self.limit} tasks may wait (--max-queue)")
@@ -38,15 +40,15 @@ class TaskQueue:
             self._lane(task)[task] = None
         self.announce()
 
-    def first_for(self, free_slots: Sequence[int]) -> Task | None:
+    def first_for(self, free_slots: Sequence[int]) -> Waiter | None:
         """The oldest task that one of `free_slots` would suit."""
         lanes = [self._lanes[lane] for lane in (_ANY_SLOT, *free_slots)] if free_slots else []
         return min((next(iter(lane)) for lane in lanes if lane), key=lambda task: task.id, default=None)
 
-    def remove(self, task: Task) -> None:
+    def remove(self, task: Waiter) -> None:
         self._lane(task).pop(task, None)
 
-    def abandon(self, tasks: Sequence[Task]) -> None:
+    def abandon(self, tasks: Sequence[Waiter]) -> None:
         """Those that wait leave now. Those that run are released by the loop, after its current step."""
         for task in tasks:
             task.abandon()
@@ -61,5 +63,5 @@ class TaskQueue:
         self._news.clear()
         await self._news.wait()
 
-    def _lane(self, task: Task) -> OrderedDict[Task, None]:
+    def _lane(self, task: Waiter) -> OrderedDict[Waiter, None]:
         return self._lanes[task.slot % self._slots if task.waits_for_slot and task.slot is not None else _ANY_SLOT]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from llamasrv.cache.sequence import Sequence
 from llamasrv.engine.draft.policy import Account, Drafting
 from llamasrv.engine.generation import Generation, Piece
+from llamasrv.engine.meters import Meters
 from llamasrv.engine.task import Event, Failed, Finished, Progress, Tally, Task, Token
 from llamasrv.errors import ApiError
 from llamasrv.logs import log
@@ -21,7 +22,9 @@ class SlotStatus(NamedTuple):
 
 
 class Slot:
-    def __init__(self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int, drafting: Drafting) -> None:
+    def __init__(
+        self, slot_id: int, task: Task, sequence: Sequence, reserved_pages: int, drafting: Drafting, meters: Meters
+    ) -> None:
         self.id, self.task, self.sequence, self.reserved_pages = slot_id, task, sequence, reserved_pages
         self.generation = task.job if isinstance(task.job, Generation) else None
         self.account = Account(drafting, slot_id)
@@ -30,7 +33,9 @@ class Slot:
         self._reused = self._evaluated = self._predicted = self._prompt_in_window = 0
         self._has_logged_shift = False
         self._events: list[Event] = []
-        self._began = time.monotonic()
+        self._began = self._advanced = time.monotonic()
+        self._meters = meters
+        meters.queue.observe(self._began - task.queued_at)
         self._prompt_ended: float | None = None
         self._log = log.bind(slot_id=slot_id, task_id=task.id)
         self._log.info("slot is processing task", **task.client)
@@ -62,6 +67,7 @@ class Slot:
 
     def start(self, reused: int) -> None:
         self.is_started, self._reused = True, reused
+        self._meters.reused += reused
         self._prompt_in_window = self.sequence.visible(self.sequence.prompt_length)
         self._log.info("kv cache rm [p0, end)", p0=reused)
         self._events.append(Progress(self._tally()))
@@ -74,6 +80,7 @@ class Slot:
         """`count` more tokens are in the cache, and the last of them may have given `piece`."""
         sequence, window = self.sequence, self.sequence.window
         sequence.advance(count)
+        self._measure(count, piece)
         if sequence.has_slid and not self._has_logged_shift:
             self._has_logged_shift = True
             hidden = len(sequence.tokens) - sequence.visible(len(sequence.tokens))
@@ -91,6 +98,8 @@ class Slot:
 
     def release(self, error: ApiError | None) -> None:
         tally, sequence = self._tally(), self.sequence
+        self._meters.outcomes["failed" if error else "finished" if self.is_done else "abandoned"] += 1
+        self._meters.most_cached = max(self._meters.most_cached, tally.cached)
         if error:
             self._log.error("task failed", error=error.message)
         elif self.is_done:
@@ -107,6 +116,19 @@ class Slot:
         for event in self._events:
             self.task.send(event)
         self._events.clear()
+
+    def _measure(self, count: int, piece: Piece | None) -> None:
+        meters, now = self._meters, time.monotonic()
+        seconds, self._advanced = now - self._advanced, now
+        meters.predicted += piece is not None
+        if self.is_generating:
+            meters.predicted_seconds += seconds
+            meters.between_tokens.observe(seconds)
+            return
+        meters.evaluated += count
+        meters.prompt_seconds += seconds
+        if piece:
+            meters.first_token.observe(now - self.task.queued_at)
 
     def _tally(self) -> Tally:
         sequence, now = self.sequence, time.monotonic()

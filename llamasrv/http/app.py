@@ -6,7 +6,7 @@ import ssl
 from aiohttp import web
 
 from llamasrv.config import Config
-from llamasrv.http import completion, embedding, static, status, tokens
+from llamasrv.http import adapters, completion, embedding, metrics, slots, static, status, tokens
 from llamasrv.http.access import add_cors_headers, guard
 from llamasrv.http.anthropic import messages
 from llamasrv.http.openai import chat, models, text
@@ -23,7 +23,20 @@ def build_app(service: Service) -> web.Application:
     )
     app[SERVICE] = service
     app.on_response_prepare.append(add_cors_headers)
-    for module in (status, tokens, completion, embedding, chat, text, models, messages, static):
+    for module in (
+        status,
+        metrics,
+        slots,
+        adapters,
+        tokens,
+        completion,
+        embedding,
+        chat,
+        text,
+        models,
+        messages,
+        static,
+    ):
         for route in module.routes:
             assert isinstance(route, web.RouteDef)
             app.add_routes([web.route(route.method, service.config.api_prefix + route.path, route.handler)])

@@ -20,7 +20,6 @@ _ABSENT_ROUTES = {
     "use /v1/chat/completions": ("/v1/responses", "/responses"),
     "this server does not rerank": ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
     "this server runs one model": ("/models/load", "/models/unload"),
-    "this server has no such feature": ("/lora-adapters", "/metrics", "/slots/{id}"),
 }
 
 
@@ -57,7 +56,7 @@ async def props(request: web.Request) -> web.Response:
             "modalities": {"vision": False, "audio": False},
             "endpoint_slots": service.config.slots,
             "endpoint_props": service.config.props,
-            "endpoint_metrics": False,
+            "endpoint_metrics": service.config.metrics,
             "is_sleeping": False,
             "build_info": build_info(),
             "user_name": service.system_prompt.anti_prompt,

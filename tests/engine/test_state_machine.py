@@ -115,6 +115,23 @@ class Traffic(RuleBasedStateMachine):
         for client in running:
             self.rig.submit(client.prompt, 2)
 
+    @rule(index=picks, erases=st.sampled_from([False, False, False, True]))
+    def visit_a_slot(self, index, erases):
+        contents, cache = self.rig.engine.contents, self.rig.cache
+        if not (content := contents[index % len(contents)]):
+            return
+        lent = cache.lend(content)
+        assert lent.held_by_page().keys() == lent.pages.keys()
+        assert len(lent.pages) <= lent.window.most_pages(lent.n_past, 1)
+        for span in lent.held:
+            labels = [self.rig.backend.labels[place] for place in lent.places(span.start, len(span))]
+            assert labels == [(position, content.tokens[position]) for position in span]
+        assert self.forgets or content.has_slid or lent.n_past == content.n_past
+        cache.take_back(lent, keep=False)
+        if erases:
+            cache.erase(content, [other for other in contents if other and other is not content])
+            self.forgets = True
+
     @rule(steps=st.sampled_from([1, 2, 4, 10, 10_000]))
     def run(self, steps):
         for _ in range(steps):

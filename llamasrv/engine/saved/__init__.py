@@ -1,0 +1,1 @@
+"""Saved slots: a slot's part of the cache, as a file."""

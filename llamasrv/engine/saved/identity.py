@@ -1,0 +1,57 @@
+"""All that decides a token's keys and values, so that a file is restored only where they would be the same."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from llamasrv.model.gguf_file import GgufFile, Tensor
+from llamasrv_kernels.cache_types import CacheTypes
+from llamasrv_kernels.plan import Plan
+
+_PIECE_BYTES = 1 << 20
+CAUSES = {
+    "weights": "another model, or another quantization of it",
+    "rope": "other RoPE settings",
+    "adapters": "other LoRA adapters (--lora)",
+    "cache_types": "other cache types (-ctk, -ctv)",
+}
+"""What a difference in each part of an identity means."""
+
+
+def identify(
+    model: GgufFile, adapters: Sequence[GgufFile], plan: Plan, types: CacheTypes, threads: int
+) -> dict[str, str]:
+    """It reads every weight, since a fine-tune may differ from its base in a single tensor."""
+    rotations = [(*heads.frequencies, heads.magnitude) for heads in map(plan.heads_of, range(plan.layers))]
+    with ThreadPoolExecutor(threads, "identify") as pool:
+        return {
+            "weights": _file_digest(model, f"{model.metadata['general.architecture']}.", pool.map),
+            "rope": _digest(
+                [np.array(rotations, "<f4").tobytes()]
+            ),  # rounded, as machines differ in a power's last bit
+            "adapters": ",".join(_file_digest(adapter, "adapter.lora.alpha", pool.map) for adapter in adapters),
+            "cache_types": ",".join(types),
+        }
+
+
+def _file_digest(file: GgufFile, settings_prefix: str, each: Callable[..., Iterable[str]]) -> str:
+    """Neither the file's name, its split nor its template counts."""
+    settings = {key: np.asarray(v).tolist() for key, v in file.metadata.items() if key.startswith(settings_prefix)}
+    digests = each(_tensor_digest, file.tensors.values())
+    tensors = {t.name: (int(t.type), t.shape, digest) for t, digest in zip(file.tensors.values(), digests, strict=True)}
+    return _digest([json.dumps([settings, tensors], sort_keys=True).encode()])
+
+
+def _tensor_digest(tensor: Tensor) -> str:
+    rows = max(1, _PIECE_BYTES * tensor.rows // tensor.nbytes)
+    return _digest(tensor.read(first, min(rows, tensor.rows - first)).data for first in range(0, tensor.rows, rows))
+
+
+def _digest(pieces: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()

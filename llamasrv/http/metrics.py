@@ -1,0 +1,80 @@
+"""/metrics: llama.cpp's series under their own names, and more under `llamasrv_`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from aiohttp import hdrs, web
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.registry import Collector
+
+from llamasrv.engine.loop import Engine
+from llamasrv.errors import NotSupportedError
+from llamasrv.http.service import SERVICE
+
+routes = web.RouteTableDef()
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    if not service.config.metrics:
+        raise NotSupportedError("This server does not support metrics endpoint. Start it with `--metrics`")
+    headers = {hdrs.CONTENT_TYPE: _CONTENT_TYPE, "Process-Start-Time-Unix": str(service.started)}
+    return web.Response(body=generate_latest(_Series(service.loaded.engine)), headers=headers)
+
+
+@dataclass
+class _Series(Collector):
+    """It reads only single numbers, so it need not wait for a step to end."""
+
+    engine: Engine
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _llama_cpp_series(self.engine)
+        yield from _own_series(self.engine)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0
+
+
+def _llama_cpp_series(engine: Engine) -> Iterator[Metric]:
+    m = engine.meters
+    for kind, name, meaning, value in (
+        (Counter, "prompt_tokens_total", "Prompt tokens evaluated.", m.evaluated),
+        (Counter, "prompt_seconds_total", "Tasks' time on their prompts.", m.prompt_seconds),
+        (Counter, "tokens_predicted_total", "Tokens generated.", m.predicted),
+        (Counter, "tokens_predicted_seconds_total", "Tasks' time generating.", m.predicted_seconds),
+        (Counter, "n_decode_total", "Steps run.", m.steps),
+        (Gauge, "n_tokens_max", "The most tokens that a window has held.", m.most_cached),
+        (Gauge, "prompt_tokens_seconds", "Mean speed of a prompt.", _ratio(m.evaluated, m.prompt_seconds)),
+        (Gauge, "predicted_tokens_seconds", "Mean speed of an answer.", _ratio(m.predicted, m.predicted_seconds)),
+        (Gauge, "requests_processing", "Tasks in slots.", len(engine.busy)),
+        (Gauge, "requests_deferred", "Tasks in the queue.", len(engine.queue)),
+        (Gauge, "n_busy_slots_per_decode", "Mean of the slots in a step.", _ratio(m.slots_in_steps, m.steps)),
+    ):
+        yield kind(f"llamacpp:{name}", meaning, value)
+
+
+def _own_series(engine: Engine) -> Iterator[Metric]:
+    meters, cache = engine.meters, engine.cache
+    for kind, name, meaning, value in (
+        (Counter, "cache_hit_tokens_total", "Prompt tokens taken from the cache.", meters.reused),
+        (Gauge, "cache_capacity_pages", "Pages in the pool.", cache.pool.capacity),
+        (Gauge, "cache_used_pages", "Pages that hold tokens.", cache.pool.used),
+        (Gauge, "cache_reserved_pages", "Pages promised to running tasks.", engine.reserved_pages),
+        (Gauge, "cache_entries", "Finished tasks in the cache.", len(cache.idle)),
+        (Gauge, "slots", "Slots, busy or free.", len(engine.slots)),
+    ):
+        yield kind(f"llamasrv_{name}", meaning, value)
+    tasks = Counter("llamasrv_tasks_total", "Tasks that have left a slot.", labels=["outcome"])
+    for outcome, count in meters.outcomes.items():
+        tasks.add_metric([outcome], count)
+    yield tasks
+    for histogram in (meters.queue, meters.first_token, meters.between_tokens):
+        for family in histogram.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
