@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import statistics
 import string
 import time
 from collections.abc import Callable
@@ -12,7 +13,12 @@ from llamasrv.model.gguf_file import GgufFile
 from llamasrv.text.tokenizer import Tokenizer
 
 SIZES = (250_000, 1_000_000)
-PROSE = "The tide turned at 6:45, and by nightfall they'd hauled in 1,200 herring (a poor day's catch).\n"
+MANUAL = (Path(__file__).parents[1] / "docs/api.md").read_text().split(" ")
+
+
+def shuffled(seed: int, size: int) -> str:
+    """The manual's words in a new order, since the tokenizer remembers what it has seen."""
+    return " ".join(random.Random(seed).choices(MANUAL, k=size // 4))[:size]
 
 
 def repeated(unit: str, size: int) -> str:
@@ -20,12 +26,12 @@ def repeated(unit: str, size: int) -> str:
 
 
 def drawn(alphabet: str, size: int) -> str:
-    return "".join(random.Random(0).choices(alphabet, k=size // len(alphabet[0].encode())))
+    return "".join(random.Random(size).choices(alphabet, k=size // len(alphabet[0].encode())))
 
 
 def inputs(special: str, size: int) -> dict[str, str]:
     return {
-        "prose": repeated(PROSE, size),
+        "prose": shuffled(size, size),
         "letters, no spaces": drawn(string.ascii_lowercase, size),
         "one capital letter": repeated("A", size),
         "Chinese, no spaces": drawn("".join(map(chr, range(0x4E00, 0x5E00))), size),
@@ -53,6 +59,10 @@ def measure(path: Path) -> None:
     tokens = random.Random(0).choices(range(len(tokenizer)), k=1_000_000)
     print(f"\n{path.name}: {len(tokenizer)} tokens, built in {cpu_seconds(partial(Tokenizer, metadata)):.2f} s")
     print(f"a million tokens decoded in {cpu_seconds(partial(tokenizer.decode, tokens)):.2f} s")
+    prompts = [shuffled(seed, 6000) for seed in range(50)]
+    for case in ("new", "seen before"):
+        seconds = statistics.median(cpu_seconds(partial(tokenizer.encode, prompt)) for prompt in prompts)
+        print(f"a 6 kB prompt, {case}: {1000 * seconds:.2f} ms")
     print(f"{'CPU seconds to encode':28}{'0.25 MB':>9}{'1 MB':>9}{'ratio':>7}")
     special = tokenizer.decode([tokenizer.eos or 0])
     short, long = (inputs(special, size) for size in SIZES)

@@ -70,8 +70,7 @@ def encode(parts: Parts, tokenizer: Tokenizer, field: str, *, add_special: bool,
     for index, part in enumerate(parts):
         if isinstance(part, str):
             part = tokenizer.encode(part, add_special=add_special and index == 0, parse_special=parse_special)
-        for batch in batches(part):
-            if not 0 <= min(batch) <= max(batch) < len(tokenizer):
-                raise InvalidRequestError(f"{field}: a token id is outside the vocabulary of {len(tokenizer)}")
-            arrays.append(np.array(batch, np.int32))
+        elif not all(0 <= min(batch) <= max(batch) < len(tokenizer) for batch in batches(part)):
+            raise InvalidRequestError(f"{field}: a token id is outside the vocabulary of {len(tokenizer)}")
+        arrays += (np.array(batch, np.int32) for batch in batches(part))
     return np.concatenate(arrays)

@@ -4,6 +4,7 @@ import heapq
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamasrv.text.table import ABSENT, UNSPLIT, Bytes, Integers, Table, are_equal, hash_of, look_up
 from llamasrv_kernels.jit import kernel
@@ -25,12 +26,13 @@ class MergeRules(NamedTuple):
     ranks: Table  # the lowest merges first
     byte_tokens: Integers  # (256,) what a byte in no token becomes; ABSENT drops it
     byte_level: bool  # start from bytes and rank pairs, rather than from characters and rank what they join into
-    whole_words: bool  # a word that is a token is taken without merging
+    is_whole: NDArray[np.bool_]  # tokens that a word is taken as without merging; those that one merges into are added
 
 
 @kernel
 def merge_words(rules: MergeRules, text: Bytes) -> Integers:
     """The tokens of UTF-8 text whose words are separated by BREAK and SPECIAL."""
+    table, ranks, byte_tokens, byte_level, is_whole = rules
     tokens = np.empty(len(text), np.int32)
     ends = np.empty(min(len(text), WINDOW), np.int32)
     starts = np.empty(len(ends) + 1, np.int32)
@@ -48,6 +50,13 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
         size = 1
         while size < WINDOW and start + size < len(text) and text[start + size] < SPECIAL:
             size += 1
+        whole = look_up(table, text, start, start + size, UNSPLIT)
+        if whole != ABSENT and is_whole[whole]:
+            tokens[count] = whole
+            count += 1
+            start += size
+            continue
+
         entry, first = hash_of(text, start, start + size, UNSPLIT) % _REMEMBERED, count
         if size == merged[entry, 1] < WINDOW and are_equal(text, merged[entry, 0], text, start, size):
             for earlier in range(merged[entry, 2], merged[entry, 3]):
@@ -57,21 +66,20 @@ def merge_words(rules: MergeRules, text: Bytes) -> Integers:
             continue
 
         word = text[start : start + size]
-        if rules.whole_words and look_up(rules.tokens, text, start, start + size, UNSPLIT) != ABSENT:
-            ends[0] = size
-        else:
-            _merge(rules.ranks, rules.byte_level, word, ends, starts, heap)
+        _merge(ranks, byte_level, word, ends, starts, heap)
+        if whole != ABSENT and ends[0] == size:
+            is_whole[whole] = True
 
         left, settled = 0, size - OVERLAP if size == WINDOW else size
         while left < settled:
             end = int(ends[left])
-            token = look_up(rules.tokens, word, left, end, UNSPLIT)
+            token = look_up(table, word, left, end, UNSPLIT)
             if token != ABSENT:
                 tokens[count] = token
                 count += 1
             else:
                 for position in range(left, end):
-                    tokens[count] = rules.byte_tokens[word[position]]
+                    tokens[count] = byte_tokens[word[position]]
                     count += tokens[count] != ABSENT
             left = end
         merged[entry, 0], merged[entry, 1], merged[entry, 2], merged[entry, 3] = start, size, first, count

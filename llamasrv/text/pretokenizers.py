@@ -12,23 +12,22 @@ class PreTokenizer:
     add_bos: bool = False  # when the file does not say
 
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_WORDS = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+"
+_GPT2 = r" ?\p{L}+|'(?:[stmd]|[rv]e|ll)| ?[^\s\p{L}\p{N}]+| ?\p{N}+|\s+(?!\S)"  # the commonest first
+_CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _SYMBOLS, _SPACES))
 _QWEN2 = "|".join((_WORDS, r"\p{N}", _SYMBOLS, _SPACES))
+_SEED_CODER = "|".join((_WORDS, r"\p{N}| ?[^\s\p{L}\p{N}]+", _SPACES))
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = "|".join(
-    (
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+",
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*",
-        r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        _SPACES,
-    )
-)
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_TEKKEN = "|".join((_CASED_WORDS, r"\p{N}", _SYMBOLS_AND_SLASHES, _SPACES))
+_GPT4O = "|".join((f"(?:{_CASED_WORDS})(?:{_CONTRACTION})?", r"\p{N}{1,3}", _SYMBOLS_AND_SLASHES, _SPACES))
 
 # U+0800 to U+9FA5 and Hangul. llama.cpp leaves out the whitespace in that range, and U+3000 from the punctuation.
 _DEEPSEEK_CJK = r"[^\s\x00-\u07ff\u9fa6-\uabff\ue000-\U0010ffff]+"
@@ -65,13 +64,15 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
         PreTokenizer((_LLAMA3,), ignore_merges=True, add_bos=True),
     ),
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer((_LLAMA3,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"), PreTokenizer((_QWEN2,))),
-    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "mellum"), PreTokenizer((_GPT2,))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "kormo", "megrez", "stablelm2"), PreTokenizer((_QWEN2,))),
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo", "mellum", "a.x-4.0", "trillion"), PreTokenizer((_GPT2,))),
     **dict.fromkeys(
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
         PreTokenizer((r"\p{N}", _GPT2)),
     ),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer((_TEKKEN,), ignore_merges=True, add_bos=True)),
+    **dict.fromkeys(("gpt-4o", "kanana2"), PreTokenizer((_GPT4O,))),
+    "seed-coder": PreTokenizer((_SEED_CODER,)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, r"\p{N}")),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),

@@ -1,6 +1,7 @@
 """The two kinds of vocabulary: how each spells bytes, cuts text into words and ranks merges."""
 
 import codecs
+import re
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from llamasrv.errors import ModelError
 from llamasrv.text.merging import MergeRules
 from llamasrv.text.pretokenizers import PRE_TOKENIZERS
 from llamasrv.text.table import ABSENT, build_table
-from llamasrv.text.vocabulary import Vocabulary, to_bytes
+from llamasrv.text.vocabulary import SENTENCEPIECE_EOS, Vocabulary, to_bytes
 from llamasrv.text.words import WordSplitter
 
 _SLICE = 1 << 14  # bytes rewritten in one call, which holds the GIL throughout
@@ -27,6 +28,7 @@ class Scheme(Protocol):
     rules: MergeRules
     pieces: list[bytes]  # what each token stands for, if it is a normal one
     space_prefix: bool
+    parts_at_spaces: bool  # no token, and no pattern, joins a small letter to a space after it
     default_add_bos: bool
     default_bos: int
     default_eos: int
@@ -38,7 +40,7 @@ class Scheme(Protocol):
 class SentencePiece:
     default_add_bos = True
     default_bos = 1
-    default_eos = 2
+    default_eos = SENTENCEPIECE_EOS
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         keys = list(map(to_bytes, vocabulary.spellings))
@@ -53,7 +55,9 @@ class SentencePiece:
 
         _, ranks = np.unique(-vocabulary.per_token("scores", 0.0).astype(np.float32), return_inverse=True)
         tokens = build_table(keys, np.arange(len(keys)))
-        self.rules = MergeRules(tokens, build_table(keys, ranks), byte_tokens, byte_level=False, whole_words=False)
+        is_whole = np.zeros(len(keys), np.bool_)
+        self.rules = MergeRules(tokens, build_table(keys, ranks), byte_tokens, byte_level=False, is_whole=is_whole)
+        self.parts_at_spaces = not re.search(b"[a-z]" + _SPACE_MARK, b"\n".join(keys))
 
     def split(self, text: bytes) -> Iterable[bytes]:
         slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
@@ -62,6 +66,7 @@ class SentencePiece:
 
 class BytePairs:
     space_prefix = False
+    parts_at_spaces = True
     default_bos = default_eos = 11
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -83,7 +88,8 @@ class BytePairs:
         pairs = [_unspell(merge.replace(" ", "", 1)) for merge in merges]
         ranks = build_table(pairs, np.arange(len(pairs))[::-1], splits)
         tokens = build_table(keys, np.arange(len(keys)))
-        self.rules = MergeRules(tokens, ranks, byte_tokens, byte_level=True, whole_words=pre_tokenizer.ignore_merges)
+        is_whole = np.full(len(keys), pre_tokenizer.ignore_merges)
+        self.rules = MergeRules(tokens, ranks, byte_tokens, byte_level=True, is_whole=is_whole)
 
     def split(self, text: bytes) -> Iterable[bytes]:
         return self._splitter.split(text)

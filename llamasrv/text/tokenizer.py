@@ -7,10 +7,10 @@ import numpy as np
 from gguf import TokenType
 
 from llamasrv.errors import ModelError
-from llamasrv.text.merging import PLACEHOLDER, merge_words
+from llamasrv.text.merging import PLACEHOLDER
+from llamasrv.text.passages import Passages
 from llamasrv.text.schemes import read_scheme
 from llamasrv.text.special import SpecialTokens
-from llamasrv.text.table import as_array
 from llamasrv.text.vocabulary import Vocabulary, to_bytes
 
 _HIDDEN_TYPES = frozenset((TokenType.CONTROL, TokenType.UNKNOWN))
@@ -20,11 +20,12 @@ _BATCH = 1 << 14  # tokens converted in one call, which holds the GIL throughout
 
 
 class Tokenizer:
-    """Built from a GGUF file's metadata. It never changes afterwards, so threads may share it."""
+    """Built from a GGUF file's metadata. Threads may share it."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._vocabulary = vocabulary = Vocabulary(metadata)
-        self._scheme = scheme = read_scheme(vocabulary)
+        scheme = read_scheme(vocabulary)
+        self._passages = Passages(scheme)
 
         self.bos = vocabulary.role("bos", scheme.default_bos)
         self.eos = vocabulary.role("eos", scheme.default_eos)
@@ -64,10 +65,9 @@ class Tokenizer:
 
     def _extend(self, result: list[int], finder: SpecialTokens, text: bytes) -> list[int]:
         rest, special = finder.extract(text)
-        for block in self._scheme.split(rest):
-            tokens = merge_words(self._scheme.rules, as_array(block))
+        for tokens in self._passages.tokens(rest):
             for start in range(0, len(tokens), _BATCH):
-                batch = tokens[start : start + _BATCH]
+                batch = tokens[start : start + _BATCH].copy()
                 places = np.flatnonzero(batch == PLACEHOLDER)
                 batch[places], special = special[: len(places)], special[len(places) :]
                 result += self._boxed[batch].tolist()
@@ -99,7 +99,7 @@ class Tokenizer:
         # Phi-3's markers swallow the whitespace after them. GGUF has no key for that, so the name must tell.
         if "phi-3" in model_name.lower() or "phi3" in model_name.lower():
             stripping = [token for piece, token in spelled.items() if piece not in (b"<unk>", b"<s>", b"<|endoftext|>")]
-        return SpecialTokens(spelled, stripping, space_prefix=self._scheme.space_prefix)
+        return SpecialTokens(spelled, stripping, space_prefix=self.adds_space)
 
 
 def to_utf8(text: str) -> bytes:

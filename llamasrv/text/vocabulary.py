@@ -17,13 +17,13 @@ ROLE_SPELLINGS = {
     "fim_suf": ("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<｜fim▁hole｜>", "<SUF>", "▁<SUF>"),
     "fim_mid": ("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<｜fim▁end｜>", "<MID>", "▁<MID>"),
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep": ("<|file_sep|>",),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<repo_name>"),
+    "fim_sep": ("<|file_sep|>", "<file_sep>"),
 }
 OLDER_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
+SENTENCEPIECE_EOS = 2
 END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 END_SPELLINGS = (
-    "</s>",
     "<EOT>",
     "_<EOT>",
     "[EOS]",
@@ -54,6 +54,9 @@ class Vocabulary:
 
         # Converters often leave markers typed as ordinary text, which would then be shown to the user.
         spelled_ends = self._spelled(END_SPELLINGS)
+        for tag in self._spelled(("</s>",)):  # in Gemma and Qwen it is only HTML
+            if self.types[tag] == TokenType.CONTROL or tag in (SENTENCEPIECE_EOS, self._keyed("eos")):
+                spelled_ends.append(tag)
         for token in (*spelled_ends, *(self.role(name) for name in ROLE_SPELLINGS if self._keyed(name) is None)):
             if token is not None:
                 self.types[token] = TokenType.CONTROL

@@ -15,6 +15,8 @@ WORDS = {
     "llama-bpe": "He|'LL| pay| $|123|45| for| | myCar|!\n\n| 中文",
     "qwen2": "He|'LL| pay| $|1|2|3|4|5| for| | myCar|!\n\n| 中文",
     "tekken": "He|'LL| pay| $|1|2|3|4|5| for| | my|Car|!\n\n| 中文",
+    "gpt-4o": "He'LL| pay| $|123|45| for| | my|Car|!\n\n| 中文",
+    "seed-coder": "He|'LL| pay| $|1|2|3|4|5| for| | myCar|!|\n\n| 中文",
     "deepseek-llm": "He|'|LL| pay| $|12345| for| | myCar|!|\n|\n| |中文",
     "deepseek-coder": "He|'|LL| pay| $|1|2|3|4|5| for| | myCar|!|\n|\n| |中文",
     "deepseek-v3": "He|'LL| pay| $|123|45| for| | myCar|!\n\n| |中文",
@@ -49,3 +51,11 @@ def test_blocks_end_between_words(name: str) -> None:
 @given(runs=st.lists(st.text("  \n\r\u3000sT'1²$./中é\u0301", max_size=16), max_size=4))
 def test_no_pattern_sees_past_a_word_or_a_special_token(name: str, runs: list[str]) -> None:
     assert words(name, bytes([SPECIAL]).join(run.encode() for run in runs)) == words_one_by_one(name, runs)
+
+
+@pytest.mark.parametrize("name", WORDS)
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(runs=st.lists(st.text("  \n\r\u3000sT'1²$./中é\u0301", max_size=8), min_size=2, max_size=2))
+def test_a_passage_may_end_between_a_small_letter_and_a_space(name: str, runs: list[str]) -> None:
+    left, right = f"{runs[0]}s".encode(), f" {runs[1]}".encode()
+    assert words(name, left + right) == words(name, left) + words(name, right)

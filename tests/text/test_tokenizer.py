@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasrv.errors import ModelError
-from llamasrv.text import merging, special
+from llamasrv.text import merging, passages, special
 from llamasrv.text.tokenizer import Tokenizer
 
 quick = settings(derandomize=True, deadline=None)
@@ -181,6 +181,41 @@ def test_end_tokens_are_found_by_key_and_by_spelling() -> None:
     assert tokenizer.end_tokens == {EOS, THINK, im_end, file_sep}
     assert tokenizer.encode("".join(extra)) == [im_end, file_sep, fim_prefix]
     assert tokenizer.piece(im_end, special=False) == b""
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_eos", "ends"),
+    [(TokenType.CONTROL, False, True), (TokenType.NORMAL, True, True), (TokenType.USER_DEFINED, False, False)],
+)
+def test_an_html_tag_does_not_end_generation(kind: TokenType, is_eos: bool, ends: bool) -> None:
+    tag = len(Tokenizer(byte_pairs()))
+    turn_ends = dict.fromkeys(["<end_of_turn>", "<|end|>"], TokenType.USER_DEFINED)
+    tokenizer = Tokenizer(byte_pairs({"</s>": kind} | turn_ends, eos_token_id=tag if is_eos else EOS))
+    assert tokenizer.end_tokens == {tokenizer.eos, tag + 1, tag + 2} | ({tag} if ends else set())
+    assert tokenizer.piece(tag, special=False) == (b"" if ends else b"</s>")
+
+
+def test_starcoder2s_file_markers_have_roles_and_end_generation() -> None:
+    tokenizer = Tokenizer(byte_pairs(dict.fromkeys(["<repo_name>", "<file_sep>"], TokenType.CONTROL)))
+    repository, separator = range(len(tokenizer) - 2, len(tokenizer))
+    assert (tokenizer.role("fim_rep"), tokenizer.role("fim_sep")) == (repository, separator)
+    assert tokenizer.end_tokens == {EOS, repository, separator}
+
+
+def spanning_a_space() -> dict[str, Any]:
+    file = sentencepiece()
+    file["tokenizer.ggml.tokens"][-len(SCORED)] = "c▁"
+    return file
+
+
+@pytest.mark.parametrize("file", [byte_pairs(), sentencepiece(), spanning_a_space()])
+def test_passages_change_no_token_whether_new_or_remembered(file: dict[str, Any], monkeypatch: Any) -> None:
+    text = "".join(random.Random(0).choices(["a", "b", "c", " ", "<s>", "<think>"], [9, 9, 9, 9, 1, 1], k=4000))
+    texts = [text, text, text.replace("<s>", "<think>"), text[:3000] + "a"]
+    monkeypatch.setattr(passages, "_STRIDE", 1 << 20)
+    expected = [Tokenizer(file).encode(each) for each in texts]
+    monkeypatch.setattr(passages, "_STRIDE", 16)
+    assert list(map(Tokenizer(file).encode, texts)) == expected
 
 
 def test_threads_share_a_tokenizer(bpe: Tokenizer) -> None:
