@@ -28,7 +28,7 @@ class ChatPrompt:
 
         text = self._render(self._messages, opens_reply=chat.opens_reply)
         is_open, is_closed = (text.rstrip().endswith(tag) for tag in (THINK, END_THINK))
-        start = _start_of_reply(prefill, is_open)
+        start = _start_of_reply(prefill, is_open, is_due=is_open or (template.switches_thinking and not is_closed))
         may_think = template.switches_thinking and chat.separates_thoughts and not (start or is_open or is_closed)
         self._lead = THINK if may_think and is_bound(form, chat) else ""  # or the grammar would leave no room for it
         is_begun = is_open or (start + self._lead).lstrip().startswith(THINK)
@@ -81,13 +81,13 @@ def _split_prefill(chat: Conversation) -> tuple[Sequence[Message], Message]:
     return chat.messages, Message("assistant")
 
 
-def _start_of_reply(prefill: Message, is_open: bool) -> str:
-    """`is_open` tells that the template has begun a thought."""
+def _start_of_reply(prefill: Message, is_open: bool, *, is_due: bool) -> str:
+    """`is_open` tells that the template has begun a thought, and `is_due` that the model expects one, even empty."""
     content, opening = prefill.content, "" if is_open else f"{THINK}\n"
     if content.lstrip().startswith(THINK):
         return content.lstrip().removeprefix(THINK).lstrip() if is_open else content
     if not content:
         return prefill.reasoning and opening + prefill.reasoning
-    if prefill.reasoning or (is_open and END_THINK not in content):
+    if prefill.reasoning or (is_due and END_THINK not in content):
         return f"{opening}{prefill.reasoning}\n{END_THINK}\n\n{content}"
     return content

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import groupby
 from typing import Any
 
@@ -38,13 +39,14 @@ class ChatTemplate:
             name: "" if token is None else tokenizer.decode([token]) for name, token in ends.items()
         }
         self._defaults |= {"tools": None, **variables}
-        self._has_system_role, self._takes_parts = True, False
+        self._has_system_role, self._takes_parts, self._must_alternate = True, False, False
         if _QUESTION.content not in self._try([_QUESTION]):
             self._takes_parts = True  # those of vision models may know no other content
             self._takes_parts = _QUESTION.content in self._try([_QUESTION])
         if not self._try([_QUESTION]):
             del self._defaults["tools"]  # most expect none when there are no tools, and a few expect no variable
         self._has_system_role = _SYSTEM.content in self._try([_SYSTEM, _QUESTION])
+        self._must_alternate = not self._try([_QUESTION, _QUESTION])
         try:
             self.render([_SYSTEM, _QUESTION])
         except InvalidRequestError as error:
@@ -63,12 +65,15 @@ class ChatTemplate:
         """The prompt, in which all that the arguments hold is shielded."""
         if not self._has_system_role:
             messages = joined([replace(each, role="user") if each.role == "system" else each for each in messages])
+        if self._must_alternate:
+            messages = _alternating(messages)
         given = {**(variables or {}), **({"tools": [tool.as_json() for tool in tools]} if tools else {})}
         shielded = [self.shield(message.as_json(), message.role == "assistant") for message in messages]
         if self._takes_parts:
             shielded = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in shielded]
         own = {"messages": shielded, "add_generation_prompt": opens_reply}
-        return render(self._template, self._defaults | self.shield(given) | own)
+        today = {"date_string": f"{date.today():%d %b %Y}"}  # or Llama 3.1 is told that it is July 2024
+        return render(self._template, today | self._defaults | self.shield(given) | own)
 
     def shield(self, value: Any, is_assistant: bool = False) -> Any:
         """The assistant keeps the tags that it writes itself, since templates look for them."""
@@ -92,6 +97,15 @@ def joined(messages: Sequence[Message]) -> list[Message]:
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         result += [Message(role, "\n\n".join(each.content for each in run))] if role == "user" else run
+    return result
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """The assistant gets an empty turn where the user speaks straight after a tool, as Anthropic's clients do."""
+    result: list[Message] = []
+    for message in joined(messages):
+        is_unanswered = message.role == "user" and result and result[-1].role == "tool"
+        result += [Message("assistant"), message] if is_unanswered else [message]
     return result
 
 

@@ -67,6 +67,18 @@ def test_a_built_in_template_shows_every_message_in_order(prompt, name):
     assert text.index("rules") < text.index("hello") < text.index("yes") < text.index("again")
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama2", "[INST] rules\nhello [/INST] yes </s>[INST] hello [/INST]"),
+        ("llama2-sys-strip", "[INST] <<SYS>>\nrules\n<</SYS>>\n\nhello [/INST]yes</s>[INST] hello [/INST]"),
+        ("mistral-v3", "[INST] rules\n\nhello[/INST] yes</s>[INST] hello[/INST]"),
+    ],
+)
+def test_a_built_in_template_frames_and_trims_as_llamacpp_does(prompt, name, expected):
+    assert prompt(name, RULES, HELLO, Message("assistant", " yes "), HELLO).text == expected
+
+
 def test_what_real_templates_use(prompt):
     source = (
         "{% for n in range(9) %}{% if n == 0 %}{% continue %}{% elif n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}"
@@ -102,6 +114,21 @@ def test_a_template_that_knows_only_parts_gets_parts(prompt):
 def test_a_template_can_refuse_a_chat(prompt):
     with pytest.raises(InvalidRequestError, match="roles must alternate"):
         prompt(ALTERNATING, Message("assistant", "a"), HELLO)
+
+
+def test_turns_are_made_to_alternate_only_for_a_template_that_insists(prompt):
+    source = (
+        "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        "{{ raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+    )
+    result = prompt(source + MISTRAL, *USE, HELLO, HELLO).text
+    assert result.endswith("[INST][/INST][INST]hello\n\nhello[/INST]")
+    assert prompt(MISTRAL, HELLO, HELLO).text == "[INST]hello[/INST]" * 2
+
+
+def test_a_template_is_told_the_date(prompt):
+    assert prompt("{{ date_string }}").text == date.today().strftime("%d %b %Y")
+    assert prompt("{{ date_string }}", variables={"date_string": "then"}).text == "then"
 
 
 def test_a_system_message_joins_the_users_where_it_has_no_role(prompt):
@@ -153,6 +180,7 @@ def test_no_spelling_is_left_in_shielded_text(text):
         (HERMES, "Well, ", "", "Well, ", False),
         (HERMES, "", "Hm", "<think>\nHm", True),
         (HERMES, "So", "Hm", "<think>\nHm\n</think>\n\nSo", False),
+        (SWITCHED, "So", "", "<think>\n\n</think>\n\nSo", False),
         (THINKING, "", "", "<think>\n", True),
         (THINKING, "<think>Hm", "", "<think>\nHm", True),
         (THINKING, "So", "", "<think>\n\n</think>\n\nSo", False),
