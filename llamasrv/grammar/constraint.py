@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next: a few at once, or a whole mask in another thread, without the GIL."""
 
+import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,6 +31,9 @@ _THREADS = ThreadPoolExecutor(1024, "mask")  # they start when needed, so a quic
 _MOST_CHECKING = 0.001  # seconds of the caller's thread, for one token
 _MASKS_WHEN_SLOW = 16
 _FUEL_LASTS = 0.02  # seconds, at the least. Only a mask renews the lexer's fuel
+
+# llguidance recurses, on any thread, and the limits on depth need 8 MiB. `ulimit -s unlimited` would give a thread 2.
+threading.stack_size(16 << 20)
 
 
 class Grammar:

@@ -26,12 +26,14 @@ _DEEPEST = 32  # a deeper expression becomes a rule, so that later passes can re
 _SURROGATES = (0xD800, 0xDFFF)
 _SPACE, _LINES = re.compile(r"(?:[ \t]+|#[^\r\n]*)*+"), re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*+")
 _BAR = re.compile(rf"{_LINES.pattern}\|")
+_LINE_END = re.compile(r"\r\n?|\n")
 _NAME = re.compile(r"[a-zA-Z0-9_-]+")
 _CHARACTER = re.compile(r'([^\\])|\\([]["\\trn-])|\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})')
 _RANGE_DASH = re.compile(r"-(?!])")
 _COUNTS = re.compile(r"[*+?]|\{\s*([0-9]{1,18})\s*(,\s*([0-9]{1,18})?\s*)?}")
 _TOKEN = re.compile(r"<[^>]{0,256}>")
 _IDS = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_BAD_ESCAPE = r"unknown or incomplete escape; there are \t \r \n \\ \" \[ \] \- \xHH \uHHHH \UHHHHHHHH"
 _ESCAPED = {"t": "\t", "r": "\r", "n": "\n"}
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
@@ -114,7 +116,7 @@ class Gbnf:
     def _character(self, opened_at: int) -> int:
         if self._at == len(self._text):
             self._fail(f"the {self._text[opened_at]} is never closed", opened_at)
-        plain, escaped, coded = (self._match(_CHARACTER) or self._fail("unknown or incomplete escape")).groups()
+        plain, escaped, coded = (self._match(_CHARACTER) or self._fail(_BAD_ESCAPE)).groups()
         return int(coded[1:], 16) if coded else ord(plain or _ESCAPED.get(escaped, escaped))
 
     def _tokens(self) -> Expression:
@@ -170,7 +172,10 @@ class Gbnf:
 
     def _fail(self, fault: str, at: int | None = None) -> NoReturn:
         before = self._text[: self._at if at is None else at]
-        line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+        lines = _LINE_END.split(before)
+        line, column = len(lines), len(lines[-1]) + 1
+        if fault.startswith("expected") and (found := self._text[len(before) : len(before) + 1]):
+            fault += f", not {found!r}"  # it may be a curly quote, or a space that only looks like one
         raise InvalidRequestError(f"grammar: line {line}, column {column}: {fault}")
 
 

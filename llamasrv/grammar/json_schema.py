@@ -1,6 +1,8 @@
 """Rewrites a JSON schema so that llguidance, which follows the standard, gives it llama.cpp's meaning."""
 
 import json
+import math
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
@@ -17,6 +19,8 @@ _DEEPEST = 1500  # llguidance recurses along references, and would overflow its 
 _WIDEST = 4096  # its time grows with the square of a list's length
 _LAYOUT = {"whitespace_pattern": r" |\n{1,2}[ \t]{0,20}"}
 _LARGEST_INTEGER = 10**15 - 1  # so that digits cannot go on for ever
+_WIDEST_BOUND = 9 * 10**18  # llguidance refuses one that does not fit 64 bits
+_EXCLUSIONS = re.compile(r"\A\^(?:\(\?![^()]*\))+")  # zod's pattern for e-mail starts with what its format forbids too
 _FORMATS = {
     name: name for name in ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri")
 }
@@ -85,7 +89,7 @@ class _Rewriter:
 
     def _rewrite(self, given: list[tuple[str, object]]) -> Schema | bool:
         """A schema for the values that meet all of those `given`, each of which comes with its path."""
-        if any(schema is False for _, schema in given):
+        if any(_is_never(schema) for _, schema in given):
             return False
         parts = [(path, kept) for path, schema in given if (kept := self._keywords(path, schema))]
         if len(parts) == 1 and list(parts[0][1]) == ["$ref"]:
@@ -182,12 +186,21 @@ class _Rewriter:
                 plain = {"minItems": len(part[keyword])} | plain | {"items": False}
         if part.get("format") in _FORMATS:
             plain["format"] = _FORMATS[part["format"]]
+        if part.get("format") == "email" and "pattern" in part:
+            plain["pattern"] = _EXCLUSIONS.sub("^", part["pattern"])
+        plain |= {name: -_WIDEST_BOUND for name in _BOUNDS[::2] if -math.inf < part.get(name, 0) < -_WIDEST_BOUND}
+        plain |= {name: _WIDEST_BOUND for name in _BOUNDS[1::2] if _WIDEST_BOUND < part.get(name, 0) < math.inf}
         plain |= {name: int(part[name]) for name in _COUNTS if name in part and part[name] % 1 == 0}
         if "pattern" in part:
-            _check_pattern(f"{path}/pattern", part["pattern"])
+            _check_pattern(f"{path}/pattern", plain["pattern"])
         if "integer" in types and "number" not in types and not part.keys() & {*_BOUNDS, "enum", "const", "multipleOf"}:
             plain |= {"minimum": -_LARGEST_INTEGER, "maximum": _LARGEST_INTEGER}
         return plain
+
+
+def _is_never(schema: object) -> bool:
+    """zod writes `{"not": {}}` for a value that is absent."""
+    return schema is False or (isinstance(schema, dict) and schema.get("not") in ({}, True))
 
 
 def _implied_type(parts: list[Schema]) -> Schema:

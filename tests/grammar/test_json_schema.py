@@ -1,5 +1,8 @@
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -38,6 +41,17 @@ def chain(length):
 
 def test_a_long_chain_of_references_is_followed():
     assert accepts(compiled(json_schema=chain(370)), '{"a":' * 370 + "1" + "}" * 370)
+
+
+def test_depth_is_safe_on_threads_whatever_their_default_stack():
+    script = """
+import threading
+threading.stack_size(1 << 20)
+from tests.grammar.test_json_schema import test_a_long_chain_of_references_is_followed as follow
+(thread := threading.Thread(target=lambda: print(follow()))).start()
+thread.join()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2]) == b"None\n"
 
 
 @pytest.mark.parametrize(

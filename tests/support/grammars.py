@@ -57,6 +57,7 @@ class Case(NamedTuple):
 
 _A, _B = {"a": {"type": "integer"}}, {"b": {"type": "null"}}
 _TREE = {"properties": {"k": {"items": {"$ref": "#/$defs/a~1b"}}}}
+_ADDRESS = r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.[a-z]{2}$"
 SCHEMAS = [
     Case({}, ["{}", '{"a": [1.5e3, "é\\n", null]}'], ["1", "[]", " {}", '{"a": "\n"}']),
     Case({"description": "any"}, ["1", "[]", '"a"'], ["", "a"]),
@@ -89,5 +90,10 @@ SCHEMAS = [
     Case({"type": "string", "maxLength": 1.0}, ['"a"'], ['"ab"'], False),
     Case({"type": "number", "minimum": 0.5, "maximum": 1}, ["0.75"], ["0.25"], False),
     Case({"pattern": r"\-\d"}, ['"a-1b"'], ['"-a"', '"-٣"'], False),
+    Case({"format": "email", "pattern": _ADDRESS}, ['"a.b@c.de"'], ['".a@c.de"', '"a..b@c.de"', '"A@c.de"'], False),
+    Case({"anyOf": [{"not": {}}, {"type": "null"}]}, ["null"], ["1", "{}"], False),
+    Case({"properties": _A | {"b": {"not": {}}}}, ['{"a":1}'], ['{"b":1}'], False),
+    Case({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [str(-(2**62))], [str(2**63)], False),
+    Case({"type": "number", "exclusiveMinimum": -1.7e308, "exclusiveMaximum": 3.4e38}, ["-1.5"], ["4e38"], False),
     Case({"patternProperties": {"^x": {"const": 1}}, "additionalProperties": False}, ['{"xa":1}'], ['{"a":1}'], False),
 ]
