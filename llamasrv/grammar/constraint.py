@@ -1,9 +1,8 @@
 """Which tokens a grammar allows next: a few at once, or a whole mask in another thread, without the GIL."""
 
-import threading
 import time
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from llamasrv.errors import InvalidRequestError
 from llamasrv.grammar.effort import Effort
 from llamasrv.grammar.faults import DEAD_END, explained
+from llamasrv.grammar.threads import MASK_THREADS, consume_without_gil
 from llamasrv.grammar.triggers import Trigger, Wait
 from llamasrv.grammar.vocabulary import Vocabulary
 
@@ -27,13 +27,10 @@ _LIMITS = LLParserLimits(  # wider than its own, which a grammar parsed by chara
     step_max_items=10_000_000,
     verbose_errors=False,
 )
-_THREADS = ThreadPoolExecutor(1024, "mask")  # they start when needed, so a quick mask never waits behind a slow one
 _MOST_CHECKING = 0.001  # seconds of the caller's thread, for one token
 _MASKS_WHEN_SLOW = 16
+_MOST_WITH_GIL = 0.005  # as long as Python lets any thread keep it
 _FUEL_LASTS = 0.02  # seconds, at the least. Only a mask renews the lexer's fuel
-
-# llguidance recurses, on any thread, and the limits on depth need 8 MiB. `ulimit -s unlimited` would give a thread 2.
-threading.stack_size(16 << 20)
 
 
 class Grammar:
@@ -47,7 +44,9 @@ class Grammar:
         self._preserved = vocabulary.controls.intersection(preserved)
         self._end_tokens = vocabulary.tokenizer.end_tokens
         self._start = LLMatcher(vocabulary.trie, _OPTIONS + lark, log_level=0, limits=_LIMITS)
+        began = time.thread_time()
         self.first_mask: Mask | None = self.mask(self._start)
+        self.starts_slowly = time.thread_time() - began > _MOST_WITH_GIL
         self.wait = Wait(tuple(triggers)) if triggers else None
         if not all(self._starts_with(each) for each in triggers if each.is_matched):
             raise InvalidRequestError(f"grammar_triggers: the {field} cannot start with one of them")
@@ -107,7 +106,7 @@ class Constraint:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar, self._wait = grammar, grammar.wait
         self._spent = self._spent_since_mask = 0.0
-        self._masks_owed = 0
+        self._masks_owed, self._parses_slowly = 0, grammar.starts_slowly
         self.mask: Future[Mask | None] = Future()
         """For the next token, unless it `is_deferred`. None allows any."""
         self.mask.set_result(grammar.first_mask)
@@ -124,7 +123,8 @@ class Constraint:
         if outcome == self._wait:
             return
         self._wait = outcome if isinstance(outcome, Wait) else None
-        if isinstance(outcome, list) and may_defer and not self._masks_owed and self._spent_since_mask < _FUEL_LASTS:
+        is_quick = not self._masks_owed and not self._parses_slowly
+        if isinstance(outcome, list) and may_defer and is_quick and self._spent_since_mask < _FUEL_LASTS:
             matcher, began = self._matcher, time.perf_counter()
             matcher.consume_tokens(self._grammar.as_matched(matcher, outcome))
             self.is_deferred, self._spent = True, 0
@@ -141,20 +141,25 @@ class Constraint:
 
     def start_mask(self, after: Wait | list[int] | None = None) -> None:
         self.is_deferred, self._spent_since_mask, self._masks_owed = False, 0, max(0, self._masks_owed - 1)
-        self.mask = _THREADS.submit(self._mask_after, after or [])
+        self.mask = MASK_THREADS.submit(self._mask_after, after or [])
 
     def _is_in_time(self, began: float) -> bool:
         seconds = time.perf_counter() - began
         self._spent += seconds
         self._spent_since_mask += seconds
         if self._spent > _MOST_CHECKING:
-            self._masks_owed = _MASKS_WHEN_SLOW
+            self._masks_owed, self._parses_slowly = _MASKS_WHEN_SLOW, seconds > _MOST_WITH_GIL
         return not self._masks_owed
 
     def _mask_after(self, outcome: Wait | list[int]) -> Mask | None:
         grammar, matcher = self._grammar, self._matcher
         if isinstance(outcome, Wait):
             return grammar.first_mask if outcome == grammar.wait else grammar.mask_while(outcome, matcher)
-        if outcome:
-            matcher.consume_tokens(grammar.as_matched(matcher, outcome))
+        if tokens := grammar.as_matched(matcher, outcome):
+            began = time.perf_counter()
+            if self._parses_slowly:
+                consume_without_gil(matcher, tokens, grammar.vocabulary.trie)
+            else:
+                matcher.consume_tokens(tokens)
+            self._parses_slowly = time.perf_counter() - began > _MOST_WITH_GIL
         return grammar.mask(matcher)

@@ -3,6 +3,7 @@
 import itertools
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -22,7 +23,8 @@ CASES = [
 
 
 def tick(monkeypatch, seconds):
-    monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=itertools.count(0, seconds).__next__))
+    clocks = SimpleNamespace(perf_counter=itertools.count(0, seconds).__next__, thread_time=lambda: 0)
+    monkeypatch.setattr(module, "time", clocks)
 
 
 @pytest.mark.parametrize("case", range(len(CASES)))
@@ -41,6 +43,19 @@ def test_checks_agree_with_masks(case, monkeypatch):
             checked.accept(token, may_defer=True)
             masked.accept(token)
             assert checked.is_deferred or "constrain_after" in CASES[case]
+
+
+@pytest.mark.parametrize("case", range(0, len(CASES), 5))
+def test_parsing_without_the_gil_gives_the_same_masks(case):
+    grammar, rng = compiled(**CASES[case]), random.Random(case)
+    plain, freed = grammar.matcher(), grammar.matcher()
+    for _ in range(12):
+        mask = grammar.mask(plain)
+        assert (grammar.mask(freed) == mask).all()
+        if (token := rng.choice(mask.nonzero()[0].tolist())) == END:
+            break
+        plain.consume_tokens([token])
+        module.consume_without_gil(freed, [token], grammar.vocabulary.trie)
 
 
 def deferrals(constraint, count):
@@ -65,8 +80,10 @@ def test_a_mask_now_and_then_refuels_the_lexer(monkeypatch):
     assert list(deferrals(Constraint(compiled(grammar='root ::= "a"+')), 50)).count(False) == 2
 
 
-def test_a_token_that_is_slow_to_parse_is_parsed_once(monkeypatch):
+def test_a_grammar_that_is_slow_to_parse_stays_off_the_callers_thread(monkeypatch):
     tick(monkeypatch, 1)
-    constraint = Constraint(compiled(grammar='root ::= "a" "c"'))
-    assert not any(deferrals(constraint, 1))
+    constraint, consume = Constraint(compiled(grammar='root ::= "a"{40} "c"')), Mock(wraps=module.consume_without_gil)
+    monkeypatch.setattr(module, "consume_without_gil", consume)
+    assert not any(deferrals(constraint, 40))
+    assert consume.call_count == 39
     assert constraint.mask.result().nonzero()[0].tolist() == [ord("c")]
