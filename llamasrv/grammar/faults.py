@@ -14,4 +14,7 @@ def explained(error: str) -> str:
         return DEAD_END
     if "recursion limit exceeded" in error:
         return "it is nested too deeply"
-    return _PLACE_AND_SOURCE.sub("", error).strip()[:_LONGEST]
+    if "Current row has" in error:
+        return "too many choices, or optional properties, are open at one point of the text"
+    error = _PLACE_AND_SOURCE.sub("", error).strip()
+    return error if len(error) <= _LONGEST else error.rpartition("\nerror: ")[2][:_LONGEST]  # past a quoted pattern

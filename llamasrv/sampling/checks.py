@@ -15,13 +15,14 @@ Check = Callable[[int], bool | None]
 
 MOST_WANTED = 128
 _DEPTHS = (8, 64, 192)  # each is a pass over the logits, and most draws need only the first
+_MOST_REFUSED = 16  # more than have passed. Where a grammar allows so little, its mask is quick
 _ROUNDING = 1e-9
 
 
-def ranked(row: NDArray[np.float32], allowed: Mask) -> Iterator[int]:
+def _ranked(row: NDArray[np.float32], allowed: Mask, least: int = 0) -> Iterator[int]:
     """The likeliest tokens, in order. Of equals, the lowest id is first."""
     given = 0
-    for depth in _DEPTHS:
+    for depth in (depth for depth in _DEPTHS if depth >= least):
         count = rank_best(row, allowed, ids := np.empty(depth, np.int64), depth)
         require_finite(count != NOT_FINITE)
         yield from ids[given:count].tolist()
@@ -32,11 +33,11 @@ def deciding_usual(row: NDArray[np.float32], allowed: Mask, check: Check, usual:
     """Tokens past min-p's cut only add to top-p's total, so they are needed only while top-p might cut sooner."""
     found: list[int] = []
     best = total = before_last = 0.0
-    for token in ranked(row, allowed):
+    for asked, token in enumerate(_ranked(row, allowed)):
         gap = row.item(token) - best
         if found and gap < usual.least_gap and before_last <= max(0, usual.top_p * total * (1 - _ROUNDING)):
             return found
-        if (passes := check(token)) is None:
+        if asked - 2 * len(found) > _MOST_REFUSED or (passes := check(token)) is None:
             break
         if passes:
             if not found:
@@ -51,13 +52,14 @@ def deciding_usual(row: NDArray[np.float32], allowed: Mask, check: Check, usual:
 
 def deciding_top_k(row: NDArray[np.float32], allowed: Mask, check: Check, top_k: int, lowered: Mask) -> Mask | None:
     """Nothing can survive a top-k from below the k-th token that keeps its score."""
-    found = np.zeros_like(allowed)
-    for token in ranked(row, allowed):
-        if (passes := check(token)) is None:
+    found: list[int] = []
+    for asked, token in enumerate(_ranked(row, allowed, top_k)):
+        if asked - 2 * len(found) > _MOST_REFUSED or (passes := check(token)) is None:
             break
         if passes:
-            found[token] = True
+            found.append(token)
             top_k -= not lowered[token]
             if not top_k:
-                return found
+                (among := np.zeros_like(allowed))[found] = True
+                return among
     return None

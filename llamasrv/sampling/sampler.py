@@ -68,7 +68,23 @@ class Sampler:
             self._narrow(among)
         if self._usual:
             return Draw(self._draw_usual(logits, self._allowed, self._usual))
-        candidates = self._shortlist(logits)
+        return self._draw(logits, self._shortlist(logits))
+
+    def sample_checked(self, logits: NDArray[np.float32], check: Check) -> Draw | None:
+        """Just what `sample` draws among all that pass `check`. None, with nothing recorded, if it takes their mask."""
+        row, allowed = kernel_row(logits, len(self._allowed)), self._bias.allowed
+        if not self._usual:
+            among = deciding_top_k(row, allowed, check, self._shortlist_size, self._affected())
+            return None if among is None else self._draw(logits, self._bias.candidates(logits, among))
+        if not (ids := sorted(deciding_usual(row, allowed, check, self._usual) or ())):
+            return None
+        return Draw(ids[self._draw_usual(row[ids], allowed[ids], self._usual)])
+
+    def score(self, logits: NDArray[np.float32], token: int) -> Draw:
+        """The likelihood of a token that was given, not drawn."""
+        return Draw(token, *log_probabilities(logits, token, self._n_probs))
+
+    def _draw(self, logits: NDArray[np.float32], candidates: Candidates) -> Draw:
         for stage in self._chain:
             candidates = stage(candidates)
         weights = np.exp(candidates.gaps())
@@ -81,20 +97,6 @@ class Sampler:
             return Draw(token)
         logprob, top_logprobs = log_probabilities(logits, token, self._n_probs)
         return Draw(token, logprob, top_logprobs, probability, _likeliest(candidates, weights / total, self._n_probs))
-
-    def sample_checked(self, logits: NDArray[np.float32], check: Check) -> Draw | None:
-        """Just what `sample` draws among all that pass `check`. None, with nothing recorded, if it takes their mask."""
-        row, allowed = kernel_row(logits, len(self._allowed)), self._bias.allowed
-        if not self._usual:
-            among = deciding_top_k(row, allowed, check, self._shortlist_size, self._affected())
-            return None if among is None else self.sample(logits, among)
-        if not (ids := sorted(deciding_usual(row, allowed, check, self._usual) or ())):
-            return None
-        return Draw(ids[self._draw_usual(row[ids], allowed[ids], self._usual)])
-
-    def score(self, logits: NDArray[np.float32], token: int) -> Draw:
-        """The likelihood of a token that was given, not drawn."""
-        return Draw(token, *log_probabilities(logits, token, self._n_probs))
 
     def _draw_usual(self, logits: NDArray[np.float32], allowed: Mask, usual: Usual) -> int:
         row = kernel_row(logits, len(allowed))

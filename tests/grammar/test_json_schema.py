@@ -60,6 +60,7 @@ thread.join()
         ({"properties": {"a": {"type": "text"}}}, "#/properties/a/type: a type must be"),
         ({"anyOf": [{}, {"pattern": "^([A-Z]{2}$"}]}, "(?s)#/anyOf/1/pattern: .*unclosed group"),
         ({"pattern": "^(?=a)a$"}, "(?s)#/pattern: .*look-around"),
+        ({"pattern": "a" * 400 + "("}, "#/pattern: unclosed group"),
         ({"items": {"$ref": "#/$defs/none"}}, r"#/items/\$ref: it refers to nothing"),
         ({"$ref": "other.json#/a"}, "only references within"),
         ({"properties": {"a": 3}}, "#/properties/a: a schema must be"),
@@ -79,3 +80,12 @@ thread.join()
 def test_a_bad_schema_is_refused_with_its_place(schema, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         compiled(json_schema=schema)
+
+
+def test_an_object_can_have_about_a_thousand_optional_properties():
+    def optional(count):
+        return compiled(json_schema={"properties": {str(n): {"const": 1} for n in range(count)}})
+
+    assert accepts(optional(990), '{"7":1}')
+    with pytest.raises(InvalidRequestError, match="too many choices, or optional properties"):
+        accepts(optional(1100), '{"7":1}')
