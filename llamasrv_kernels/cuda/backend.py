@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import Batch, Capacity, DeviceError, PageImage, Result
 from llamasrv_kernels.cuda import shortlist
+from llamasrv_kernels.cuda.compiler import Step
 from llamasrv_kernels.cuda.device import Device
 from llamasrv_kernels.cuda.instruction import WARP
-from llamasrv_kernels.cuda.lowering import Lowering, Step, size_classes
+from llamasrv_kernels.cuda.lowering import Lowering
 from llamasrv_kernels.cuda.pool import Pool
+from llamasrv_kernels.cuda.product import size_classes
 from llamasrv_kernels.cuda.tables import OUTPUT_ROWS
 from llamasrv_kernels.cuda.weights import matrix_bytes, upload_matrices
 from llamasrv_kernels.cuda.workspace import Buffer, Workspace

@@ -60,6 +60,10 @@ class Launch(NamedTuple):
             yield from map(int, argument) if isinstance(argument, tuple) else [parameter.annotation(argument)]
 
 
+Step = Callable[[int], Launch]
+"""The launch for up to some number of rows."""
+
+
 def kernel(most_threads: int, *variant: object, least_blocks: int = 1) -> Callable[[Callable[..., None]], Kernel]:
     return lambda function: Kernel(
         "_".join(map(str, [function.__name__, *variant])), function, most_threads, least_blocks

@@ -1,32 +1,21 @@
 """Turns a plan's operations into launches."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import compress
-
-import numpy as np
+from collections.abc import Sequence
 
 from llamasrv_kernels.backend import Capacity, DeviceError
 from llamasrv_kernels.cache_types import BLOCK
-from llamasrv_kernels.cuda import attention, experts, rowwise, store
-from llamasrv_kernels.cuda.compiler import Launch
-from llamasrv_kernels.cuda.instruction import WARP
-from llamasrv_kernels.cuda.layout import Layout, layout_of
+from llamasrv_kernels.cuda import attention, rowwise, store
+from llamasrv_kernels.cuda.compiler import Step
+from llamasrv_kernels.cuda.expert_steps import ExpertSteps
+from llamasrv_kernels.cuda.layout import layout_of
 from llamasrv_kernels.cuda.pool import Pool
 from llamasrv_kernels.cuda.product import (
-    NARROW,
-    SINGLE,
-    WIDE,
-    Matrix,
-    Tokens,
     choose_tile,
     product,
-    smallest_tile,
-    tile_stride,
 )
 from llamasrv_kernels.cuda.records import Rounding, Target
 from llamasrv_kernels.cuda.rowwise import by_span
-from llamasrv_kernels.cuda.tables import ALL_ROWS, KEPT_ROWS, OUTPUT_ROWS, TILES, Tables, most_tiles
+from llamasrv_kernels.cuda.tables import ALL_ROWS, KEPT_ROWS, OUTPUT_ROWS, TILES, Tables
 from llamasrv_kernels.cuda.workspace import Buffer, Workspace
 from llamasrv_kernels.plan import (
     Attention,
@@ -42,15 +31,6 @@ from llamasrv_kernels.plan import (
     ScaleByAdapter,
     Weight,
 )
-
-Step = Callable[[int], Launch]
-"""The launch for up to some number of rows."""
-_ATTENTION_BLOCKS = 16  # for each multiprocessor; its warps loop over any further work
-
-
-def size_classes(most: int) -> list[int]:
-    """The numbers of rows that have graphs."""
-    return [size for size in (1, *(NARROW << i for i in range(13))) if size < most] + [most]
 
 
 def _rounding(weight: Weight) -> Rounding:
@@ -70,10 +50,15 @@ def _uses(op: Operation) -> tuple[list[tuple[str | None, Rounding | None]], list
             return [(op.buffer, None)], [op.buffer]
         case KeepOutputs():
             return [(name, None) for name in op.buffers], list(op.buffers)
-        case _:
-            names = [name for key, name in vars(op).items() if isinstance(name, str) and key != "out"]
-            out = [op.out] if not isinstance(op, RopeStore) else []
-            return [(name, None) for name in names + out * isinstance(op, Experts)], out
+        case GatedActivation():
+            return [(op.gate, None), (op.up, None)], [op.out]
+        case Experts():
+            return [(op.source, None), (op.scores, None), (op.out, None)], [op.out]
+        case RopeStore():
+            return [(op.keys, None), (op.values, None)], []
+        case Attention():
+            return [(op.queries, None)], [op.out]
+    return [], [op.out]
 
 
 class Lowering:
@@ -117,8 +102,7 @@ class Lowering:
         return self._buffer(name).target(roundings, floats=None in forms)
 
     def _gather(self, source: Buffer, target: Target, indexes: int = 0, scales: int = 0) -> None:
-        arguments = (self._count, source.floats, indexes, scales, target)
-        self._add(lambda rows: by_span(rowwise.gather, rows, target.width, *arguments))
+        self._add(by_span(rowwise.gather, self._count, source.floats, indexes, scales, out=target))
 
     def _lower(self, op: Operation) -> None:
         match op:
@@ -130,8 +114,8 @@ class Lowering:
                 self._attention(op, following)
             case GatedActivation():
                 gate, up = self._buffer(op.gate).floats, self._buffer(op.up).floats.address if op.up else 0
-                arguments = (self._count, gate, up, 0, self._target(op.out))
-                self._add(lambda rows: by_span(rowwise.activation_kernel(op.function), rows, gate.width, *arguments))
+                activation = rowwise.activation_kernel(op.function)
+                self._add(by_span(activation, self._count, gate, up, 0, out=self._target(op.out)))
             case Experts():
                 self._experts(op)
             case ScaleByAdapter():
@@ -156,8 +140,7 @@ class Lowering:
         else:
             target = self._buffer(op.out).target()._replace(width=width)
             self._written(op.out)
-        count = self._count
-        self._add(lambda rows: rowwise.norm_launch(rows, count, source, how, op.epsilon, target))
+        self._add(rowwise.norm_step(self._count, source, how, op.epsilon, target))
 
     def _products(self, first: Matmul) -> None:
         """Those that follow it on the same source share a launch, if they have one type."""
@@ -194,98 +177,32 @@ class Lowering:
         self.logits = logits = self._space.buffer("all logits", self._capacity.outputs, op.weight.shape[0])
         self._product(op.source, [op.weight], [logits], (), False)
         if op.cap:
-            arguments = (self._count, logits.floats, 0, op.cap, logits.target())
-            self._add(lambda rows: by_span(rowwise.activation_kernel("cap"), rows, logits.width, *arguments))
+            cap = rowwise.activation_kernel("cap")
+            self._add(by_span(cap, self._count, logits.floats, 0, op.cap, out=logits.target()))
 
     def _attention(self, storing: RopeStore, op: Attention) -> None:
-        heads, slab, seen, most = self._plan.heads_of(op.layer), self._pool.slab, self.tables.rows, self._capacity.rows
+        heads, slab, rows = self._plan.heads_of(op.layer), self._pool.slab, self.tables.rows
         layer, rotation = self._pool.layer(op.layer), self._pool.rotation(op.layer)
         keys, values, queries = (self._buffer(name).floats for name in (storing.keys, storing.values, op.queries))
-        turned = self._space.buffer("turned queries", most, heads.queries * BLOCK * slab.blocks).floats.address
-        partial_width = heads.queries * attention.SPLITS * attention.partial_bytes(slab.blocks) // 4
-        partials = self._space.buffer("partial attention", most, partial_width).floats.address
-        new = (heads.magnitude, store.Projections(keys.address, values.address, keys.stride), queries, turned)
-        self._add(
-            lambda rows: store.by_head(
-                store.store_kernel(slab), rows, heads.queries + heads.keys, seen, layer, rotation, *new
-            )
+        head_floats = {
+            "turned": BLOCK * slab.blocks,
+            "partials": attention.SPLITS * attention.partial_bytes(slab.blocks) // 4,
+        }
+        turned, partials = (
+            self._space.buffer(name, self._capacity.rows, heads.queries * size).floats.address
+            for name, size in head_floats.items()
         )
-        tiles = (self.tables.count(TILES), self.tables.address("tiles"))
+        new, storer = store.Projections(keys.address, values.address, keys.stride), store.store_kernel(slab)
+        all_heads = heads.queries + heads.keys
+        self._add(store.by_head(storer, all_heads, rows, layer, rotation, heads.magnitude, new, queries, turned))
+        tiles = self.tables.count(TILES), self.tables.address("tiles")
         work = attention.Work(*tiles, turned, partials, op.window or attention.NO_WINDOW)
-        scale, target = heads.size**-0.5 if op.scale is None else op.scale, self._target(op.out)
-
-        def attend(rows: int) -> Launch:
-            items = (
-                most_tiles(rows, heads.queries // heads.keys)
-                * heads.keys
-                * attention.value_parts(slab)
-                * attention.SPLITS
-            )
-            warps = 1 if rows == 1 else attention.MOST_WARPS  # a little work should still reach every multiprocessor
-            blocks = min(-(-items // warps), _ATTENTION_BLOCKS * self._multiprocessors)
-            return attention.attention_kernel(slab)((blocks,), (WARP, warps), seen, layer, work, scale, op.cap)
-
-        self._add(attend)
-        merging = (seen.counter, partials, heads.queries, target)
-        self._add(lambda rows: by_span(attention.merge_kernel(heads.size), rows, target.width, *merging))
+        scale = heads.size**-0.5 if op.scale is None else op.scale
+        self._add(attention.attention_step(slab, self.tables, layer, work, scale, op.cap))
+        merge = attention.merge_kernel(heads.size)
+        self._add(by_span(merge, rows.counter, partials, heads.queries, out=self._target(op.out)))
 
     def _experts(self, op: Experts) -> None:
-        total, count, out = len(op.gates), self._count, self._buffer(op.out).target()
-        if total > experts.MOST_EXPERTS:
-            raise DeviceError(f"a GPU takes up to {experts.MOST_EXPERTS} experts, not {total}")
-        smallest = max(smallest_tile(layout_of(weight.type)) for weight in op.gates + op.ups + op.downs)
-
-        def tile(rows: int) -> int:
-            return smallest if rows == SINGLE else WIDE if 2 * rows * op.used >= WIDE * total else NARROW
-
-        def places(rows: int) -> int:
-            return min(rows * op.used, rows * op.used // tile(rows) + total) * tile_stride(tile(rows))
-
-        most = max(map(places, {*size_classes(self._capacity.rows)}))
-        inner, width = op.gates[0].shape
-        source, gate, up, activated, results = (
-            self._space.buffer(f"expert {i}", most, size)
-            for i, size in enumerate((width, inner, inner, inner, out.width))
-        )
-        routes = experts.Routes(op.used, *(self._space.buffer(f"route {i}", 1, most).floats.address for i in range(6)))
-
-        def multiply(buffer: Buffer, stacks: Sequence[Sequence[Weight]], outs: list[Buffer]) -> None:
-            for kind in dict.fromkeys(weight.type for weight in stacks[0]):
-                is_member = np.array([weight.type == kind for weight in stacks[0]])
-                members = self._space.constant((is_member.cumsum() * is_member - 1).astype(np.int32))
-                matrix = self._space.matrix(list(compress(zip(*stacks, strict=True), is_member)), outs)
-                tokens = buffer.tokens(layout_of(kind).rounding, routes.place_count, routes.tiles, members)
-                self._add(partial(multiplying, layout_of(kind), matrix, tokens))
-
-        def multiplying(layout: Layout, matrix: Matrix, tokens: Tokens, rows: int) -> Launch:
-            return product(layout, tile(rows), places(rows), matrix, tokens)
-
-        scores, rounded = (
-            self._buffer(op.scores).floats,
-            source.target({*map(_rounding, op.gates + op.ups)}, floats=False),
-        )
-        self._add(lambda rows: experts.choose((rows,), (WARP,), count, scores, routes))
-        self._add(
-            lambda rows: experts.sort_pairs(
-                (1,), (WARP, -(-total // WARP)), count, routes, tile(rows), tile_stride(tile(rows))
-            )
-        )
-        gathering = (routes.place_count, self._buffer(op.source).floats, routes.rows, 0, rounded)
-        self._add(lambda rows: by_span(rowwise.gather, places(rows), width, *gathering))
-        if all(gate.type == up.type for gate, up in zip(op.gates, op.ups, strict=True)):
-            multiply(source, [op.gates, op.ups], [gate, up])
-        else:
-            multiply(source, [op.gates], [gate])
-            multiply(source, [op.ups], [up])
-        activating = (
-            routes.place_count,
-            gate.floats,
-            up.floats.address,
-            0,
-            activated.target({*map(_rounding, op.downs)}, floats=False),
-        )
-        self._add(lambda rows: by_span(rowwise.activation_kernel("silu"), places(rows), inner, *activating))
-        multiply(activated, [op.downs], [results])
-        mixing = (count, routes, results.floats, out)
-        self._add(lambda rows: by_span(experts.mix, rows, out.width, *mixing))
+        buffers = self._buffer(op.source).floats, self._buffer(op.scores).floats, self._buffer(op.out).target()
+        self.sections[-1] += ExpertSteps(op, self._space, self._capacity.rows).steps(self._count, *buffers)
         self._written(op.out)

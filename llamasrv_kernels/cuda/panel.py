@@ -4,7 +4,7 @@ A lane keeps a sum for each of its *cells*: rows `g` and `g + 8`, for tokens `2t
 for the only token with `dp4a`. Both make the same exact integers and then take the same float steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from llamasrv_kernels.cpu.layout import Piece
@@ -128,15 +128,18 @@ class _Unpacked:
             totals[i % 2] = dp4a(weight, quants[i // 2], totals[i % 2])
         return totals
 
+    def _block_totals(self, record: Record) -> Iterable[list[Real]]:
+        blocks = range(self._layout.blocks)
+        if self._on_tensor_cores:
+            return ([as_real(total) - _BIAS for total in self._dot(record, block, _BIAS_BITS)] for block in blocks)
+        parts = [self._dot(record, block) for block in blocks]  # all first, which frees the weights' registers
+        return [[to_real(across(4, part, added)) for part in rows] for rows in parts]
+
     def multiply_fine(self, record: Record, sums: Sequence[Real]) -> list[Real]:
-        sums = list(sums)
+        sums, all_totals = list(sums), self._block_totals(record)
         vectors = range(4 if self._dmin else 2)
         extras = [[as_real(word) for i in vectors for word in record.extras(token, i)] for token in self._tokens]
-        for block in range(self._layout.blocks):
-            if self._on_tensor_cores:
-                totals = [as_real(total) - _BIAS for total in self._dot(record, block, _BIAS_BITS)]
-            else:
-                totals = [to_real(across(4, total, added)) for total in self._dot(record, block)]
+        for block, totals in enumerate(all_totals):
             for cell, (row, token) in enumerate(self._cells):
                 sums[cell] = fma(self._d[block][row] * extras[token][block], totals[cell], sums[cell])
                 if self._dmin:

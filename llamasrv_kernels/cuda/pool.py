@@ -46,7 +46,7 @@ class Pool:
 
     def moving(self, layer: int, tokens: int) -> Launch:
         arguments = (self._entries, self._spare, self.layer(layer), self.rotation(layer))
-        return by_head(move_kernel(self.slab), tokens, self._plan.heads.keys, *arguments)
+        return by_head(move_kernel(self.slab), self._plan.heads.keys, *arguments)(tokens)
 
     def rearrange(self, device: Device, batch: Batch) -> None:
         moves = [(*pair, move.shift) for move in batch.moves for pair in zip(move.sources, move.targets, strict=True)]

@@ -68,6 +68,11 @@ store2 = _writer("store2", "st.global.v2.b32 [$0], {$1,$2};", 2, np.int32)
 store4 = _writer("store4", "st.global.v4.b32 [$0], {$1,$2,$3,$4};", 4, np.int32)
 
 
+@instruction("prefetch.global.L2 [$0];", "", "l", "memory")
+def prefetch(address: int) -> None:
+    _global(address, np.int32)
+
+
 def shared_memory(size: int) -> Callable[[], Any]:
     """A primitive for the address of `size` bytes that a block shares. A kernel calls one of these, once."""
 
@@ -215,6 +220,12 @@ def dp2a_high(shorts: int, four_bytes: int, total: int) -> int:
 def shuffle(words: Lanes, distance: Lanes) -> Any:
     """The word of the lane whose number differs from this one's by the bits of `distance`."""
     return words[np.arange(WARP) ^ distance % WARP]
+
+
+@instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "r", "r", "collective")
+def uniform(words: Lanes) -> Any:
+    """The first lane's. The assembler then knows that lanes branch alike on it, and makes simpler code."""
+    return words[[0] * WARP]
 
 
 def _multiply(operands: tuple[Lanes, ...], item: type, total: type) -> Any:

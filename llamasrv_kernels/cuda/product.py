@@ -27,6 +27,7 @@ from llamasrv_kernels.cuda.primitives import (
     shared_memory,
     start_copy,
     store_shared,
+    uniform,
 )
 from llamasrv_kernels.cuda.records import EXTRA_VECTOR, EXTRAS, OCTET, QUANT_VECTOR, RECORD_BYTES
 from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, Word, narrowed, select, unrolled, when
@@ -61,6 +62,11 @@ class Tokens(NamedTuple):
     """For experts, two int32 for each tile: its tokens, and its expert."""
     members: int = 0
     """For each expert, its place in the matrix, or -1 if it is in one of another type."""
+
+
+def size_classes(most: int) -> list[int]:
+    """The numbers of rows that have graphs."""
+    return [size for size in (SINGLE, *(NARROW << i for i in range(most.bit_length()))) if size < most] + [most]
 
 
 def slice_panels(panels: int) -> int:
@@ -144,7 +150,8 @@ def sliced_kernel(layout: Layout, tile: int) -> Kernel:
     zeros, fetch = (ZERO,) * (cells * stride // OCTET), _loader(layout)
     slice_bytes = 4 * WARP * len(zeros)
     shared = shared_memory(_SLICES * slice_bytes)
-    is_light = layout.rounding != "fine" and layout.vectors <= (6 if tile == SINGLE else 5)  # others would spill
+    # With more words in flight, or more float steps, two blocks' registers would not fit on a multiprocessor.
+    is_light = layout.rounding != "fine" and (tile == SINGLE or (layout.vectors <= 5 and layout.head_words <= 8))
 
     @unrolled
     def accumulate(raw: list[Word], record: Address, step: Address, count: Word, lane: Address, sums: Any) -> Any:
@@ -165,7 +172,8 @@ def sliced_kernel(layout: Layout, tile: int) -> Kernel:
 
     @kernel(WARP * _SLICES, layout.name, tile, least_blocks=2 if is_light else 1)
     def sliced_product(matrix: Matrix, tokens: Tokens) -> None:
-        lane, part, band, first = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockIdx.y, cuda.blockIdx.x * stride
+        lane, part = cuda.threadIdx.x, uniform(cuda.threadIdx.y)
+        band, first = cuda.blockIdx.y, cuda.blockIdx.x * stride
         count, expert = _locate(tokens, cuda.blockIdx.x, first)
         if count <= 0:
             return

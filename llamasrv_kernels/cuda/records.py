@@ -27,7 +27,7 @@ from llamasrv_kernels.cuda.primitives import (
     to_halves,
     to_real,
 )
-from llamasrv_kernels.cuda.tracing import Address, Real, Word, select, unrolled, when
+from llamasrv_kernels.cuda.tracing import Address, Real, Word, narrowed, select, unrolled, when
 from llamasrv_kernels.cuda.warp import across, added, folded, greater, lesser, load_real, magnitude_bits, store_real
 
 SPAN, OCTET, RECORD_BYTES = 256, 8, 2560
@@ -70,21 +70,22 @@ def records_of(width: int, rounding: Rounding) -> int:
     return spans_of(width) * SPAN // PANEL_COLUMNS[rounding]
 
 
-def columns_of(span: Address, lane: Address) -> list[Address]:
-    first = span * SPAN + (lane >> 2) * 32 + (lane & 3) * 4
+def columns_of(span: Address, lane: Address) -> list[Word]:
+    first = narrowed(span * SPAN + (lane >> 2) * 32 + (lane & 3) * 4)
     return [first + offset for offset in (0, 1, 2, 3, 16, 17, 18, 19)]
 
 
 @unrolled
 def read_span(start: Address, width: Address, span: Address, lane: Address) -> list[Real]:
     """Columns past `width` are zero."""
-    return [select(i < width, load_real(start + 4 * lesser(i, width - 1)), 0.0) for i in columns_of(span, lane)]
+    last = narrowed(width) - 1
+    return [select(i <= last, load_real(start + 4 * lesser(i, last)), 0.0) for i in columns_of(span, lane)]
 
 
 @unrolled
 def write_span(target: Target, row: Address, span: Address, lane: Address, values: list[Real]) -> None:
-    columns, unit, t = columns_of(span, lane), lane >> 2, lane & 3
-    values = [select(column < target.width, value, 0.0) for column, value in zip(columns, values, strict=True)]
+    columns, width, unit, t = columns_of(span, lane), narrowed(target.width), lane >> 2, lane & 3
+    values = [select(column < width, value, 0.0) for column, value in zip(columns, values, strict=True)]
     peak = across(4, folded(greater, [*map(magnitude_bits, values), _TINY_BITS]), greater)
     index, token = (row >> 3) * ((target.width + SPAN - 1) >> 8) + span, row & 7
     quants, extras = 64 * token + 16 * t, EXTRAS + 64 * (token & 1) + 16 * (token >> 1)
@@ -105,7 +106,7 @@ def write_span(target: Target, row: Address, span: Address, lane: Address, value
 
     def write_floats() -> None:
         for column, value in zip(columns, values, strict=True):
-            when(column < target.width, partial(store_real, target.floats + row * target.stride + 4 * column, value))
+            when(column < width, partial(store_real, target.floats + row * target.stride + 4 * column, value))
 
     def write_coarse() -> None:
         record = target.coarse + index * RECORD_BYTES

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from numba import cuda
 
-from llamasrv_kernels.cuda.compiler import Kernel, Launch, kernel
+from llamasrv_kernels.cuda.compiler import Kernel, Step, kernel
 from llamasrv_kernels.cuda.instruction import WARP
 from llamasrv_kernels.cuda.primitives import (
     as_real,
@@ -20,9 +20,10 @@ from llamasrv_kernels.cuda.primitives import (
     shared_memory,
     store_shared,
     to_real,
+    uniform,
 )
 from llamasrv_kernels.cuda.records import SPAN, Floats, Target, columns_of, read_span, spans_of, write_span
-from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, select, unrolled, when
+from llamasrv_kernels.cuda.tracing import ZERO, Address, Real, narrowed, select, unrolled, when
 from llamasrv_kernels.cuda.warp import added, capped, folded, load_real, logistic, sum_across
 
 SPAN_WARPS = 4
@@ -30,10 +31,10 @@ _NORM_WARPS = 16
 _norm_sums = shared_memory(2 * 4 * _NORM_WARPS)
 
 
-def by_span(each: Kernel, rows: int, width: int, *arguments: object) -> Launch:
+def by_span(each: Kernel, *arguments: object, out: Target) -> Step:
     """A warp for each span of each row."""
-    warps = min(SPAN_WARPS, spans_of(width))
-    return each((rows, -(-spans_of(width) // warps)), (WARP, warps), *arguments)
+    warps = min(SPAN_WARPS, spans := spans_of(out.width))
+    return lambda rows: each((rows, -(-spans // warps)), (WARP, warps), *arguments, out)
 
 
 class Norming(NamedTuple):
@@ -51,7 +52,7 @@ def _add_span(total: Real, values: list[Real]) -> Real:
 @unrolled
 def _add_squares(total: Real, values: list[Real], mean: Real, width: Address, span: Address, lane: Address) -> Real:
     for column, value in zip(columns_of(span, lane), values, strict=True):
-        deviation = select(column < width, value - mean, 0.0)
+        deviation = select(column < narrowed(width), value - mean, 0.0)
         total = fma(deviation, deviation, total)
     return total
 
@@ -65,6 +66,11 @@ def _offer(place: Address, total: Real) -> None:
 def _mean(places: Address, warps: Address, lane: Address, width: Address) -> Real:
     [part] = when(lane < warps, lambda: [as_real(load_shared(places + 4 * lane))], [0.0])
     return divide(sum_across(WARP, part), to_real(width))
+
+
+@unrolled
+def _inverse_size(mean_square: Real, epsilon: Real) -> Real:
+    return inverse_root(mean_square + epsilon)
 
 
 @unrolled
@@ -82,7 +88,8 @@ def _normed(
 @kernel(WARP * _NORM_WARPS)
 def norm(count: int, source: Floats, how: Norming, epsilon: float, out: Target) -> None:
     """A block for each row and run. Only a row of one run can be rounded."""
-    row, run, lane, warp, warps = cuda.blockIdx.x, cuda.blockIdx.y, cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockDim.y
+    row, run, lane = cuda.blockIdx.x, cuda.blockIdx.y, cuda.threadIdx.x
+    warp, warps = uniform(cuda.threadIdx.y), cuda.blockDim.y
     if row >= load(count):
         return
     width, common, mean, squares = out.width, _norm_sums(), ZERO, ZERO
@@ -102,7 +109,7 @@ def norm(count: int, source: Floats, how: Norming, epsilon: float, out: Target) 
         )
     _offer(common + 4 * warp, squares)
     cuda.syncthreads()
-    scale, span = inverse_root(_plus(_mean(common, warps, lane, width), epsilon)), warp
+    scale, span = _inverse_size(_mean(common, warps, lane, width), epsilon), warp
     target = Target(out.floats + 4 * run * width, out.stride, width, out.coarse, out.fine, out.halves)
     while span < spans:
         values = _normed(read_span(start, width, span, lane), mean, scale, how, target, row, (span, lane))
@@ -110,14 +117,9 @@ def norm(count: int, source: Floats, how: Norming, epsilon: float, out: Target) 
         span += warps
 
 
-@unrolled
-def _plus(a: Real, b: Real) -> Real:
-    return a + b
-
-
-def norm_launch(rows: int, count: int, source: Floats, how: Norming, epsilon: float, out: Target) -> Launch:
-    warps = min(_NORM_WARPS, spans_of(out.width))
-    return norm((rows, source.width // out.width), (WARP, warps), count, source, how, epsilon, out)
+def norm_step(count: int, source: Floats, how: Norming, epsilon: float, out: Target) -> Step:
+    block = (WARP, min(_NORM_WARPS, spans_of(out.width)))
+    return lambda rows: norm((rows, source.width // out.width), block, count, source, how, epsilon, out)
 
 
 def _gelu(x: Real, _: Real) -> Real:

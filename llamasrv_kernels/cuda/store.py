@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import PAGE_TOKENS
 from llamasrv_kernels.cache_types import BLOCK, CacheType
-from llamasrv_kernels.cuda.compiler import Kernel, Launch, kernel
+from llamasrv_kernels.cuda.compiler import Kernel, Step, kernel
 from llamasrv_kernels.cuda.instruction import WARP
 from llamasrv_kernels.cuda.paged import STEPS, Layer, Slab, block_bytes
 from llamasrv_kernels.cuda.primitives import (
@@ -36,7 +36,7 @@ from llamasrv_kernels.cuda.primitives import (
 )
 from llamasrv_kernels.cuda.records import Floats
 from llamasrv_kernels.cuda.tables import Rows, read_row
-from llamasrv_kernels.cuda.tracing import Address, Real, select, unrolled, when
+from llamasrv_kernels.cuda.tracing import Address, Real, narrowed, select, unrolled, when
 from llamasrv_kernels.cuda.warp import (
     INFINITY_BITS,
     across,
@@ -67,19 +67,21 @@ def turns_of(frequencies: tuple[float, ...]) -> NDArray[np.uint64]:
 
 
 def _head(read: Reader, size: Address, blocks: int, lane: Address) -> list[Real]:
-    return [select(lane + BLOCK * i < size, read(lesser(lane + BLOCK * i, size - 1)), 0.0) for i in range(blocks)]
+    last, dimensions = narrowed(size) - 1, [narrowed(lane) + BLOCK * i for i in range(blocks)]
+    return [select(dimension <= last, read(lesser(dimension, last)), 0.0) for dimension in dimensions]
 
 
 def _rotated(read: Reader, rotation: Rotation, position: Address, magnitude: Real) -> Reader:
+    is_adjacent, pairs = rotation.are_adjacent != 0, narrowed(rotation.pairs)
+
     def turned(dimension: Address) -> list[Real]:
-        is_adjacent, pairs = rotation.are_adjacent != 0, rotation.pairs
         side = select(is_adjacent, dimension & 1, select(dimension < pairs, 0, 1))
         pair = select(is_adjacent, dimension >> 1, dimension - side * pairs)
         partner = read(select(is_adjacent, dimension ^ 1, pair + (1 - side) * pairs))
         angle = to_real(position * load_long(rotation.turns + 8 * pair) >> 32) * (math.tau / 2**32)
         return [fma(read(dimension), cosine(angle), partner * sine(angle) * select(side == 0, -1.0, 1.0)) * magnitude]
 
-    return lambda dimension: when(dimension < 2 * rotation.pairs, lambda: turned(dimension), [read(dimension)])[0]
+    return lambda dimension: when(dimension < 2 * pairs, lambda: turned(dimension), [read(dimension)])[0]
 
 
 def _floats(start: Address) -> Reader:
@@ -115,9 +117,9 @@ def _keep(slab: Slab, start: Address, token: Address, lane: Address, keys: list[
     _write(start + slab.values_start, slab.types.values, token, PAGE_TOKENS * lane + token, values)
 
 
-def by_head(each: Kernel, rows: int, heads: int, *arguments: object) -> Launch:
+def by_head(each: Kernel, heads: int, *arguments: object) -> Step:
     warps = min(_WARPS, heads)
-    return each((rows, -(-heads // warps)), (WARP, warps), *arguments)
+    return lambda rows: each((rows, -(-heads // warps)), (WARP, warps), *arguments)
 
 
 class Projections(NamedTuple):

@@ -27,10 +27,6 @@ def read_row(rows: Rows, index: Address) -> Row:
     return Row(*(load_long(rows.table + 8 * (len(Row._fields) * index + i)) for i in range(len(Row._fields))))
 
 
-def most_tiles(rows: int, group: int) -> int:
-    return rows * -(-group // TILE_QUERIES)
-
-
 def tiles_of(rows: list[Row], group: int) -> list[tuple[int, int]]:
     """The first and the number of up to 16 queries that attend together, of `group` to a row and key head.
 
@@ -51,27 +47,28 @@ def tiles_of(rows: list[Row], group: int) -> list[tuple[int, int]]:
     ]
 
 
-def table_type(plan: Plan, capacity: Capacity) -> np.dtype[np.void]:
-    most_pages = (capacity.window + capacity.rows) // PAGE_TOKENS + 5  # of one sequence
-    return np.dtype(
-        [
-            ("rows", np.int64, (capacity.rows, len(Row._fields))),
-            ("tiles", np.int32, (most_tiles(capacity.rows, plan.heads.queries // plan.heads.keys), 2)),
-            ("counts", np.int32, (4,)),
-            ("kept", np.int32, (capacity.rows,)),
-            ("scales", np.float32, (plan.adapters, capacity.rows)),
-            ("kept_scales", np.float32, (plan.adapters, capacity.rows)),
-            ("pages", np.int32, (capacity.outputs * most_pages,)),  # last, to be sent in part
-        ]
-    )
-
-
 class Tables:
     def __init__(self, plan: Plan, capacity: Capacity, memory: Memory) -> None:
-        self._memory, self._group, dtype = memory, plan.heads.queries // plan.heads.keys, table_type(plan, capacity)
+        self._memory, self._group, self._sequences = memory, plan.heads.queries // plan.heads.keys, capacity.outputs
+        most_pages = (capacity.window + capacity.rows) // PAGE_TOKENS + 5  # of one sequence
+        dtype = np.dtype(
+            [
+                ("rows", np.int64, (capacity.rows, len(Row._fields))),
+                ("tiles", np.int32, (self.most_tiles(capacity.rows), 2)),
+                ("counts", np.int32, (4,)),
+                ("kept", np.int32, (capacity.rows,)),
+                ("scales", np.float32, (plan.adapters, capacity.rows)),
+                ("kept_scales", np.float32, (plan.adapters, capacity.rows)),
+                ("pages", np.int32, (self._sequences * most_pages,)),  # last, to be sent in part
+            ]
+        )
         self._staged, self._address = memory.staging(dtype.itemsize), memory.allocate(dtype.itemsize)
         self._fields = {name: self._staged.view(dtype)[name][0] for name in dtype.names or ()}
         self.rows = Rows(self.count(ALL_ROWS), self.address("rows"), self.address("pages"))
+
+    def most_tiles(self, rows: int) -> int:
+        """A sequence may end a tile early twice: where its prompt was cut, and where its rows end."""
+        return min(rows * -(-self._group // TILE_QUERIES), rows * self._group // TILE_QUERIES + 2 * self._sequences)
 
     def address(self, name: str, index: int = 0) -> int:
         return int(self._address + self._fields[name][index:].ctypes.data - self._staged.ctypes.data)
@@ -81,6 +78,8 @@ class Tables:
 
     def send(self, batch: Batch) -> None:
         kept, tiles = batch.outputs + batch.states, tiles_of(batch.rows, self._group)
+        if len(tiles) > self.most_tiles(len(batch.rows)):
+            raise ValueError("the batch has more sequences than the back end has room for")
         counts = [len(batch.rows), len(kept), len(batch.outputs), len(tiles)]
         given: dict[str, Sequence[object]] = {"rows": batch.rows, "pages": batch.pages, "kept": kept, "tiles": tiles}
         for name, items in (given | {"counts": counts}).items():

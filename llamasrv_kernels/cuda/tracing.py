@@ -97,6 +97,10 @@ def narrowed(number: Address) -> Word:
     return Value(_convert(number, I32)) if isinstance(number, Value) else wrapped(number)
 
 
+def widened(word: Word) -> Address:
+    return Value(_convert(word, I64)) if isinstance(word, Value) else word
+
+
 def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
     if isinstance(condition, Value):
         return Value(_builder.get().select(condition.value, *_unify(chosen, otherwise)))

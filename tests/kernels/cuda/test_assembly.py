@@ -23,7 +23,8 @@ KERNELS = {
     **{attention.merge_kernel(size): ["ex2.approx"] for size in (10, 128)},
 }
 for slab in (Slab(2, F16), Slab(4, F16), Slab(4, Q8), Slab(8, F16)):
-    KERNELS[attention.attention_kernel(slab)] = [HALVES, "ld.global.v4"]
+    for is_capped in (False, True):
+        KERNELS[attention.attention_kernel(slab, is_capped)] = [HALVES, "ld.global.v4"]
     KERNELS[store.store_kernel(slab)] = KERNELS[store.move_kernel(slab)] = ["sin.approx"]
 for layout in dict.fromkeys(map(layout_of, SUPPORTED)):
     multiplier = HALVES if layout.rounding == "halves" else "row.col.s32.s8.s8.s32"

@@ -351,6 +351,7 @@ def _bodies():
         bodies[name] = _storing(size // 4, f"call ptr @global_at(i64 %a0, i64 {size})", size)
     halves = "".join(_widened(f"x{i}", f"%a{i}", 2, "half", "float") for i in range(3))
     return bodies | {
+        "prefetch": "call ptr @global_at(i64 %a0, i64 4)",
         "load_shared": _loading("r", "call ptr @shared_at(i32 %a0, i32 4)", 4),
         "load_shared4": _loading("rrrr", "call ptr @shared_at(i32 %a0, i32 16)", 16),
         "store_shared": _storing(1, "call ptr @shared_at(i32 %a0, i32 4)", 4),
@@ -382,6 +383,7 @@ def _bodies():
         "dp2a_low": _dot_of_pair(0),
         "dp2a_high": _dot_of_pair(16),
         "shuffle": _offered(1) + "%x = xor i32 %lane, %a1\n%other = and i32 %x, 31\n" + _of_lane("r", "%other", 0),
+        "uniform": _offered(1) + _of_lane("r", 0, 0),
         "mma_32_bytes": _mma(2, "i8"),
         "mma_16_bytes": _mma(1, "i8"),
         "mma_16_halves": _mma(2, "half"),
