@@ -17,8 +17,10 @@ T = TypeVar("T")
 _LARGE_BYTES = 1 << 20
 
 
-async def process_body(request: web.Request, process: Callable[[dict[str, Any]], T]) -> T:
-    """`process` gets the body's JSON object, in a thread. A `ValidationError` from it is the client's."""
+async def process_body(
+    request: web.Request, process: Callable[[Any], T], parse: Callable[[bytes], Any] = parse_object
+) -> T:
+    """`process` gets the body's JSON, in a thread. A `ValidationError` from it is the client's."""
     service = request.app[SERVICE]
     too_large = TooLargeError(f"the body is larger than the limit of {service.config.max_body} MiB (--max-body)")
     if (request.content_length or 0) > request.client_max_size:
@@ -34,6 +36,6 @@ async def process_body(request: web.Request, process: Callable[[dict[str, Any]],
         raise InvalidRequestError("the body does not match its Content-Encoding or Transfer-Encoding") from None
     threads = service.large_bodies if len(body) > _LARGE_BYTES else None
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, lambda: process(parse_object(body)))
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: process(parse(body)))
     except ValidationError as error:
         raise InvalidRequestError(describe(error)) from None

@@ -25,18 +25,21 @@ def joined(lists: Iterable[Any]) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
+    if not isinstance(parsed := parse_value(body), dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return parsed
+
+
+def parse_value(body: bytes) -> Any:
     decoder = json.JSONDecoder() if len(body) <= _SHORT_BYTES else _interruptible_decoder()
     try:
-        parsed = decoder.decode(body.decode("utf-8-sig"))
+        return decoder.decode(body.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not UTF-8, at byte {error.start}") from None
     except ValueError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise InvalidRequestError("the body's JSON is nested too deeply") from None
-    if not isinstance(parsed, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    return parsed
 
 
 def _interruptible_decoder() -> Any:

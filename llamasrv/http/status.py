@@ -19,6 +19,7 @@ routes = web.RouteTableDef()
 _ABSENT_ROUTES = {
     "use /v1/chat/completions": ("/v1/responses", "/responses"),
     "this server does not rerank": ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking"),
+    "this server takes no audio": ("/v1/audio/transcriptions", "/audio/transcriptions"),
     "this server runs one model": ("/models/load", "/models/unload"),
 }
 
