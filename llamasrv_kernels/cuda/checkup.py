@@ -36,7 +36,7 @@ from llamasrv_kernels.synthetic import random_weight
 
 _PROBED = {name: defined for name, defined in INSTRUCTIONS.items() if defined.kind != "memory"}
 _MOST_OPERANDS = 10
-_WIDTH, _VOCABULARY, _EXPERTS, _TOKENS, _MOST_LAYERS = 512, 1100, 3, 40, 4
+_WIDTH, _VOCABULARY, _EXPERTS, _TOKENS = 512, 1100, 3, 40
 _MOST_ERROR = 0.15  # rounded activations explain up to a third of this, and a wrong kernel gives about 1
 
 
@@ -92,12 +92,18 @@ def check_primitives(device: Device) -> None:
         raise DeviceError(f"{device.name} failed its check: wrong results from {', '.join(wrong)}")
 
 
+def _types(layer: Plan) -> frozenset[Type]:
+    body = replace(layer, operations=tuple(op for op in layer.operations if not isinstance(op, Logits)))
+    return frozenset(weight.type for weight in body.matrices)
+
+
 def _unlike_layers(plan: Plan) -> Plan:
-    """With only the last layer of each kind, which is to say of each set of operations and types."""
+    """With only the last layer that has each set of types."""
     embedding, *layers = split_plan(plan, [0, *[1] * plan.layers])
-    kinds = {(len(layer.operations), *(weight.type for weight in layer.matrices)): layer for layer in layers[:-1]}
+    kinds = {_types(layer): layer for layer in layers}
+    others = [layer for layer in kinds.values() if layer is not layers[-1]]
     operations = list(embedding.operations)
-    for index, layer in enumerate(chosen := [*list(kinds.values())[: _MOST_LAYERS - 1], layers[-1]]):
+    for index, layer in enumerate(chosen := [*others, layers[-1]]):
         operations += [
             replace(op, layer=index) if isinstance(op, RopeStore | Attention) else op for op in layer.operations
         ]

@@ -12,8 +12,10 @@ from llamasrv_kernels.cpu.layout import Piece
 from llamasrv_kernels.cuda.layout import BAND, VECTOR_BYTES, FloatLayout, QuantizedLayout, layout_of
 from llamasrv_kernels.cuda.records import PANEL_COLUMNS
 from llamasrv_kernels.formats import Field
+from llamasrv_kernels.jit import kernel
 
 Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint32]
 Place = tuple[int, int]  # a word's offset in the panel, and the step from one `g` to the next
 
 
@@ -50,7 +52,35 @@ class _Moves:
         self.masks[place][row, stored_bit // 32, bit - stored_bit % 32] |= 1 << bit
 
 
-_moves = cache(_Moves)
+@cache
+def _tables(layout: QuantizedLayout) -> tuple[Words, Words]:
+    """Each target's word, step, flips and last move; and each move's row, word, left and right shift, and mask."""
+    found, targets, moves = _Moves(layout), [], []
+    for (offset, step), masks in found.masks.items():
+        moves += [(row, word, max(shift, 0), max(-shift, 0), mask) for (row, word, shift), mask in masks.items()]
+        targets.append((offset // 4, step // 4, found.flips[offset, step], len(moves)))
+    return np.array(targets, np.uint32), np.array(moves, np.uint32)
+
+
+@kernel
+def _move_bits(rows: Words, targets: Words, moves: Words, panels: Words) -> None:
+    """[band, row, panel, word] to [band, panel, word]. Each move serves all eight `g`, which makes it vector code."""
+    sources, word = np.empty((rows.shape[3], BAND), np.uint32), np.empty(8, np.uint32)
+    for band, panel in np.ndindex(panels.shape[:2]):
+        for row in range(BAND):
+            for i in range(len(sources)):
+                sources[i, row] = rows[band, row, panel, i]
+        first = np.uint32(0)
+        for target in range(len(targets)):
+            for g in range(8):
+                word[g] = targets[target, 2]
+            for move in range(first, targets[target, 3]):
+                row, source, left, right = moves[move, 0], moves[move, 1], moves[move, 2], moves[move, 3]
+                for g in range(8):
+                    word[g] ^= np.uint32(sources[source, np.uintp(8 * row + g)] << left) >> right & moves[move, 4]
+            for g in range(8):
+                panels[band, panel, np.uintp(targets[target, 0] + g * targets[target, 1])] = word[g]
+            first = targets[target, 3]
 
 
 def _padded(rows: NDArray[np.generic], width: int) -> NDArray[np.generic]:
@@ -59,17 +89,12 @@ def _padded(rows: NDArray[np.generic], width: int) -> NDArray[np.generic]:
 
 
 def _quantized_panels(layout: QuantizedLayout, stored: Bytes, panels: int) -> Bytes:
-    size, moves = layout.blocks * layout.format.size, _moves(layout)
-    rows = _padded(stored, panels * size).reshape(-1, 2, 8, panels, size)
-    whole = np.pad(rows, [(0, 0)] * 4 + [(0, -size % 4)]) if size % 4 else rows
-    sources = np.ascontiguousarray(whole.view(np.uint32).transpose(1, 4, 2, 0, 3))  # [row, word, g, band, panel]
-    words = np.empty((layout.panel_bytes // 4, *sources.shape[-2:]), np.uint32)
-    for (offset, step), masks in moves.masks.items():
-        target = words[offset // 4 :: step // 4][:8]
-        target[:] = moves.flips.get((offset, step), 0)
-        for (row, word, shift), mask in masks.items():
-            target ^= (sources[row, word] << shift if shift >= 0 else sources[row, word] >> -shift) & mask
-    return np.ascontiguousarray(words.transpose(1, 2, 0)).view(np.uint8)
+    size = layout.blocks * layout.format.size
+    rows = _padded(stored, panels * size).reshape(-1, BAND, panels, size)
+    whole = np.pad(rows, [(0, 0)] * 3 + [(0, -size % 4)]).view(np.uint32)
+    words = np.empty((len(rows), panels, layout.panel_bytes // 4), np.uint32)
+    _move_bits(whole, *_tables(layout), words)
+    return words.view(np.uint8)
 
 
 def _float_panels(layout: FloatLayout, values: NDArray[np.floating], panels: int) -> Bytes:
