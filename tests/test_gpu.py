@@ -66,6 +66,23 @@ def test_the_context_is_lowered_to_fit_the_card(serve):
 
 
 @pytest.mark.usefixtures("unchecked")
+def test_a_slot_saved_on_the_cpu_goes_on_across_the_cpu_and_a_card(serve, tmp_path):
+    prompt, name = [*range(5, 45)], {"filename": "slot"}
+    on_cpu = serve("-ngl", 0, "--slot-save-path", tmp_path)
+    expected = on_cpu.complete(prompt, n_predict=1, n_probs=1, id_slot=0)
+    on_cpu.post("/slots/0?action=save", **name)
+    with pretend(PretendCard()):
+        split = serve("-ngl", 1, "--slot-save-path", tmp_path)
+        saved = (tmp_path / "slot").read_bytes()
+        split.post("/slots/0?action=restore", **name)
+        split.post("/slots/0?action=save", **name)
+        assert (tmp_path / "slot").read_bytes() == saved
+        got = split.complete(prompt, n_predict=1, n_probs=1)
+    assert got["timings"]["prompt_n"] == 1
+    assert probabilities(got)[0][0] == pytest.approx(probabilities(expected)[0][0], abs=0.05)
+
+
+@pytest.mark.usefixtures("unchecked")
 def test_a_draft_model_shares_the_card(serve, tiny_model_file):
     with pretend(PretendCard()), capture_logs() as lines:
         plain, drafting = serve("--draft-max", 0), serve("-md", tiny_model_file)

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from llamasrv.errors import InvalidRequestError
+from llamasrv.errors import InvalidRequestError, TooLargeError
 from llamasrv.http.bodies import process_body
 from llamasrv.http.json_text import parse_value
 from llamasrv.http.responses import json_response
@@ -13,6 +13,7 @@ from llamasrv.http.service import SERVICE
 from llamasrv.http.tasks import adapter_scales
 
 routes = web.RouteTableDef()
+_LONGEST_LIST_BYTES = 1 << 18
 
 
 @routes.get("/lora-adapters")
@@ -30,12 +31,18 @@ async def list_adapters(request: web.Request) -> web.Response:
 @routes.post("/lora-adapters")
 async def set_adapters(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
-    listed = await process_body(request, _adapter_list, parse_value)
+    listed = await process_body(request, _adapter_list, _parse_list)
     service.loaded.engine.adapter_scales = adapter_scales(service, listed)
     return json_response({"success": True})
 
 
-def _adapter_list(body: Any) -> list[AdapterScale]:
-    if not isinstance(body, list):
+def _parse_list(body: bytes) -> list[Any]:
+    if len(body) > _LONGEST_LIST_BYTES:
+        raise TooLargeError(f"the list is larger than {_LONGEST_LIST_BYTES >> 10} KiB")
+    if not isinstance(listed := parse_value(body), list):
         raise InvalidRequestError("Request body must be an array")
-    return CompletionSettings.model_validate({"lora": body}).lora or []
+    return listed
+
+
+def _adapter_list(listed: list[Any]) -> list[AdapterScale]:
+    return CompletionSettings.model_validate({"lora": listed}).lora or []

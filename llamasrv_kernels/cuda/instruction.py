@@ -4,9 +4,10 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from inspect import Parameter, Signature
 from itertools import count
+from operator import call
 from queue import SimpleQueue
 from typing import Any, Literal
 
@@ -63,8 +64,13 @@ def instruction(
     return define
 
 
+@cache
+def _converters(letters: str) -> list[Callable[[Any], Any]]:
+    return [_OPERAND_TYPES[letter] for letter in letters]
+
+
 def _as_registers(letters: str, values: Sequence[Any]) -> list[Any]:
-    return [_OPERAND_TYPES[letter](value) for letter, value in zip(letters, values, strict=True)]
+    return [*map(call, _converters(letters), values)]
 
 
 def _simulate(defined: Instruction, operands: list[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Numba's CUDA simulator as a card: under NUMBA_ENABLE_CUDASIM=1 it runs the kernels as Python, very slowly."""
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
 from threading import Thread
@@ -14,7 +15,8 @@ from llamasrv_kernels.cuda.compiler import Launch
 from llamasrv_kernels.cuda.instruction import GLOBAL_MEMORY
 
 _MEMORY_BYTES = 4 << 30
-_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.01
+_TURN_SECONDS = 0.1  # each thread that waits for the GIL wakes this often, and there are hundreds
 
 
 def _is_alive_after_a_pause(thread: Any) -> bool:
@@ -60,7 +62,12 @@ class Simulator:
             given._make(islice(scalars, len(given))) if hasattr(given, "_make") else next(scalars)
             for given in launch.arguments
         ]
-        cuda.jit(launch.kernel.function)[launch.grid, launch.block](*arguments)
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(_TURN_SECONDS)
+        try:
+            cuda.jit(launch.kernel.function)[launch.grid, launch.block](*arguments)
+        finally:
+            sys.setswitchinterval(interval)
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         def replay() -> None:

@@ -44,6 +44,7 @@ def test_a_score_is_the_log_probability_that_generation_reports(server):
     prompt = np.array([1, 50, 60, *answer["tokens"]], np.int32)
     settings = CompletionSettings(n_predict=0, n_probs=2)
     [task] = completion_tasks(server.service, settings, prompt[:0], [prompt], slides=False, scores_prompt=True)
+    task.client = {"remote_addr": "127.0.0.1", "remote_port": 0}
     server._loop.call_soon_threadsafe(server.engine.queue.put, [task])
     eventually(lambda: len(task.job.prompt_draws) == 8)
     reported = [

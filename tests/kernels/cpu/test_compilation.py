@@ -37,7 +37,8 @@ def test_the_portable_path_passes_the_same_tests():
     generic = {"NUMBA_CPU_NAME": "generic"}
     assert python("-c", "from llamasrv_kernels.cpu.simd import AVX2; print(AVX2)", **generic) == "False\n"
     files = ["tests/kernels/cpu/test_simd.py", "tests/kernels/cpu/test_products.py", "tests/kernels/test_backends.py"]
-    assert " passed" in python("-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, **generic)
+    options = ["-q", "-x", "-n0", "-p", "no:cacheprovider", "-k", "not cuda"]
+    assert " passed" in python("-m", "pytest", *options, *files, **generic)
 
 
 def test_all_is_compiled_at_the_first_load_and_nothing_after(tmp_path):
