@@ -69,8 +69,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a model that uses ChatML")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--draft", help="a smaller model to draft with, beside lookup")
     args = parser.parse_args()
-    with launch(LLAMASRV, "-m", args.model) as drafting, launch(LLAMASRV, "-m", args.model, "--draft-max", 0) as plain:
+    flags = ("-m", args.model, *(("-md", args.draft) if args.draft else ()))
+    with launch(LLAMASRV, *flags) as drafting, launch(LLAMASRV, "-m", args.model, "--draft-max", 0) as plain:
         _drafting(drafting, plain, args.rounds)
         _first_token(plain, args.rounds)
     with launch(_TIMED, "-m", args.model, "--draft-max", 0) as timed:

@@ -104,7 +104,7 @@ def _devices() -> "Sequence[Device]":
     try:
         from llamasrv_kernels.cuda.cards import find_devices
     except ImportError as error:
-        raise DeviceError(f"a GPU needs the extra llamasrv[cuda]: {error}") from None
+        raise DeviceError(f"a GPU needs the extra llamasrv[cuda], without which {error.name} does not load") from None
     return find_devices()
 
 
