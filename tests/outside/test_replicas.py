@@ -43,7 +43,7 @@ def test_replicas_in_isolation():
         pytest.skip("install util-linux and iproute2, and allow user namespaces")
     faulthandler.cancel_dump_traceback_later()  # each test inside has its own limit
     script = 'ip link set lo up && "$@"; exit'  # the shell stays, to reap orphans
-    tests = [sys.executable, "-m", "pytest", "-v", "--durations=0", f"{__file__}::TestTwoReplicas"]
+    tests = [sys.executable, "-m", "pytest", "-n0", "-v", "--durations=0", f"{__file__}::TestTwoReplicas"]
     paths = {"PYTHONPATH": str(CHECKOUT), "LLAMASRV_CACHE": str(cache_home())}
     with tempfile.TemporaryDirectory() as home:  # a short path, for Ray's sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
