@@ -61,7 +61,7 @@ def test_flags_place_the_layers_and_the_log_says_where(serve, flags, expected):
 
 @pytest.mark.usefixtures("unchecked")
 def test_the_context_is_lowered_to_fit_the_card(serve):
-    with pretend(PretendCard(total=300 << 20)):
+    with pretend(PretendCard(total=320 << 20)):
         assert 4096 <= serve(model=TinyModel(context=10**6)).engine.capacity.window < 10**5
 
 

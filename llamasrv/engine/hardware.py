@@ -49,9 +49,7 @@ class Hardware:
                 self._cards = _choose_cards(plan, config, least)
             except (DeviceError, ModelError) as error:
                 if is_asked:
-                    raise ModelError(
-                        f"{error}; -ngl 0 runs on the CPU" if isinstance(error, DeviceError) else str(error)
-                    ) from None
+                    raise ModelError(f"{error}{'; -ngl 0 runs on the CPU' * isinstance(error, DeviceError)}") from None
                 log.warning("gpu not used", error=str(error))
         on_cards = sum(portion.layers for _, portion in self._cards)
         on_cpu = split_plan(plan, [plan.layers - on_cards, on_cards])[0] if on_cards else plan

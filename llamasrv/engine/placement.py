@@ -9,6 +9,7 @@ from llamasrv.engine.sizing import HEADROOM, fitting_pages
 from llamasrv.errors import ModelError
 
 _MIB = 1 << 20
+_LAYER_SLACK = 8 * _MIB  # the driver rounds each matrix up to 2 MiB, and keeps graphs
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _divide(config: Config, needs: Needs, free: dict[int, int], count: int) -> l
             card,
             stop - start,
             sum(weights[start:stop]),
-            needs.buffers,
+            needs.buffers + _LAYER_SLACK * (stop - start),
             needs.page * (stop - start) + needs.spare_page,
             room,
         )

@@ -39,10 +39,8 @@ class Card:
     def __init__(self, index: int) -> None:
         self.index, self._handle = index, _call("cuDeviceGet", index)
         self.name = _call("cuDeviceGetName", 256, self._handle).split(b"\0")[0].decode()
-        self.architecture = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.architecture, self.multiprocessors = 10 * major + minor, self._attribute("MULTIPROCESSOR_COUNT")
         self._context = self._stream = None
         self._functions: dict[Kernel, Any] = {}
         self._held: list[tuple[str, Any]] = []

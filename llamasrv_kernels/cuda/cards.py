@@ -26,7 +26,8 @@ def find_devices() -> Sequence[Device]:
 
 def check_device(device: Device, plan: Plan, types: CacheTypes) -> None:
     if device.architecture < OLDEST_ARCHITECTURE:
-        raise DeviceError(f"{device.name} has compute capability {device.architecture / 10}, and 7.5 is needed")
+        found = f"GPU {device.index}, {device.name}, has compute capability {device.architecture / 10}"
+        raise DeviceError(f"{found}, and 7.5 is needed (a share of 0 in -ts leaves a card out)")
     check_primitives(device)
     if not IS_SIMULATED:  # where it would take many minutes
         check_kernels(device, plan, types)

@@ -37,7 +37,7 @@ from llamasrv_kernels.synthetic import random_weight
 _PROBED = {name: defined for name, defined in INSTRUCTIONS.items() if defined.kind != "memory"}
 _MOST_OPERANDS = 10
 _WIDTH, _VOCABULARY, _EXPERTS, _TOKENS = 512, 1100, 3, 40
-_MOST_ERROR = 0.15  # rounded activations explain up to a third of this, and a wrong kernel gives about 1
+_MOST_ERROR = 0.15  # well above what rounded activations explain
 
 
 @unrolled
@@ -47,9 +47,8 @@ def _try_each(start: Address) -> None:
         places = [start + 4 * WARP * (_MOST_OPERANDS * index + i) for i in range(_MOST_OPERANDS)]
         pairs = zip(defined.inputs, places, strict=False)
         results = defined.primitive(*(as_real(load(at)) if letter == "f" else load(at) for letter, at in pairs))
-        for letter, at, result in zip(
-            defined.outputs, places, results if defined.outputs[1:] else [results], strict=False
-        ):
+        results = results if defined.outputs[1:] else [results]
+        for letter, at, result in zip(defined.outputs, places, results, strict=False):
             store(at, as_word(result) if letter == "f" else result)
 
 
@@ -65,10 +64,8 @@ def _agrees(defined: Instruction, given: Any, results: Any) -> bool:
     if defined.kind == "collective":
         expected = np.array(defined.run_twin(*operands))
     else:
-        lanes = zip(
-            *(operand if operand.dtype == np.float32 else operand.tolist() for operand in operands), strict=True
-        )
-        expected = np.array([defined.run_twin(*lane) for lane in lanes]).T
+        columns = [operand if operand.dtype == np.float32 else operand.tolist() for operand in operands]
+        expected = np.array([defined.run_twin(*lane) for lane in zip(*columns, strict=True)]).T
     if "f" in defined.outputs:
         return np.allclose(results[: len(expected)].view(np.float32), expected, 1e-5, 1e-4)
     return np.array_equal(results[: len(expected)], expected.astype(np.int32))

@@ -26,12 +26,11 @@ def identify(
 ) -> dict[str, str]:
     """It reads every weight, since a fine-tune may differ from its base in a single tensor."""
     rotations = [(*heads.frequencies, heads.magnitude) for heads in map(plan.heads_of, range(plan.layers))]
+    rounded = np.array(rotations, "<f4")  # machines differ in a power's last bit
     with ThreadPoolExecutor(threads, "identify") as pool:
         return {
             "weights": _file_digest(model, f"{model.metadata['general.architecture']}.", pool.map),
-            "rope": _digest(
-                [np.array(rotations, "<f4").tobytes()]
-            ),  # rounded, as machines differ in a power's last bit
+            "rope": _digest([rounded.tobytes()]),
             "adapters": ",".join(_file_digest(adapter, "adapter.lora.alpha", pool.map) for adapter in adapters),
             "cache_types": ",".join(types),
         }
