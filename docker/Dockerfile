@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f docker/Dockerfile [--target cuda] -t llamasrv .
 
 # Any glibc image whose python3 has venv.
-ARG BASE_IMAGE=docker.io/library/python:3.11-slim
+ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
 ENV PATH=/opt/llamasrv/bin:$PATH PIP_NO_CACHE_DIR=1

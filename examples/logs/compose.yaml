@@ -19,7 +19,7 @@ services:
   rsyslog:
     build:
       dockerfile_inline: |
-        FROM docker.io/library/debian:bookworm-slim
+        FROM debian:bookworm-slim
         RUN apt-get update && apt-get install -y --no-install-recommends rsyslog && rm -rf /var/lib/apt/lists
         CMD ["rsyslogd", "-n", "-iNONE"]
     environment:
