@@ -162,7 +162,7 @@ def test_erasing_spares_what_other_slots_have(start):
     assert [act(server, "erase")["n_erased"] for _ in range(2)] == [70, 0]
     assert cached(server, CHAT) == 20
     assert [act(server, "erase", slot=slot)["n_erased"] for slot in (1, 3)] == [20, 71]
-    assert server.engine.cache.pool.used == 0
+    assert server.page_holders() == {}
 
 
 def test_a_bad_file_changes_nothing(start, folder):
@@ -181,13 +181,13 @@ def test_a_bad_file_changes_nothing(start, folder):
         "is not a saved slot": [b"GGUF" + good],
         "format version 2": [good[:8] + b"\2" + good[9:]],
     }
-    pages = dict(server.engine.cache.pool.references)
+    pages = server.page_holders()
     for fault, files in faults.items():
         for data in files:
             (folder / "bad").write_bytes(data)
             assert fault in refusal(server, "restore", "bad")
     assert "does not exist" in refusal(server, "restore", "missing")
-    assert server.engine.cache.pool.references == pages
+    assert server.page_holders() == pages
     act(server, "save", "after")
     assert (folder / "after").read_bytes() == (folder / "before").read_bytes()
 
@@ -286,7 +286,7 @@ def test_a_client_that_leaves_ends_its_save_and_frees_its_pages(start, folder, m
         resume.set()
     eventually(lambda: not names_in(folder))
     assert act(server, "erase")["n_erased"] == 73
-    assert server.engine.cache.pool.used == 0
+    assert server.page_holders() == {}
 
 
 def test_a_card_that_fails_in_a_save_makes_the_server_unhealthy(start, folder):

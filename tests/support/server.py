@@ -57,6 +57,16 @@ class ThreadServer(Client):
     def waiting(self):
         return len(self.engine.queue)
 
+    def page_holders(self):
+        """Read on the server's loop, which takes back a request's pages only after it has been answered."""
+
+        async def read():
+            while self.engine.reserved_pages:
+                await asyncio.sleep(0.001)
+            return dict(self.engine.cache.pool.references)
+
+        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(PATIENCE)
+
     @contextmanager
     def before_each_step(self, action):
         backend = self.engine.backend
