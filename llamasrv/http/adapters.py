@@ -36,7 +36,7 @@ async def set_adapters(request: web.Request) -> web.Response:
     return json_response({"success": True})
 
 
-def _parse_list(body: bytes) -> list[Any]:
+def _parse_list(body: bytearray) -> list[Any]:
     if len(body) > _LONGEST_LIST_BYTES:
         raise TooLargeError(f"the list is larger than {_LONGEST_LIST_BYTES >> 10} KiB")
     if not isinstance(listed := parse_value(body), list):

@@ -18,9 +18,7 @@ _BACKLOG = 1024
 
 
 def build_app(service: Service) -> web.Application:
-    app = web.Application(
-        middlewares=[log_request, answer_errors, guard], client_max_size=service.config.max_body << 20
-    )
+    app = web.Application(middlewares=[log_request, answer_errors, guard])
     app[SERVICE] = service
     app.on_response_prepare.append(add_cors_headers)
     for module in (

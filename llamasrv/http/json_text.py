@@ -24,13 +24,13 @@ def joined(lists: Iterable[Any]) -> bytes:
     return b"".join([b"[", b",".join([to_json(items)[1:-1] for items in lists]), b"]"])
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse_object(body: bytes | bytearray) -> dict[str, Any]:
     if not isinstance(parsed := parse_value(body), dict):
         raise InvalidRequestError("the body must be a JSON object")
     return parsed
 
 
-def parse_value(body: bytes) -> Any:
+def parse_value(body: bytes | bytearray) -> Any:
     decoder = json.JSONDecoder() if len(body) <= _SHORT_BYTES else _interruptible_decoder()
     try:
         return decoder.decode(body.decode("utf-8-sig"))

@@ -12,7 +12,8 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, 
 from starlette.responses import Response, StreamingResponse  # type: ignore[import-not-found, unused-ignore]
 
 from llamasrv.errors import ApiError, UnavailableError
-from llamasrv.replicas.front import ReplicaLostError, ending_with_a_reason, once_taken, read_body
+from llamasrv.http.uploads import Uploads
+from llamasrv.replicas.front import ReplicaLostError, ending_with_a_reason, once_taken
 from llamasrv.replicas.messages import TAKEN, Parts, Reply, Request
 from llamasrv.replicas.server import Server
 from llamasrv.replicas.sessions import session_of
@@ -59,7 +60,7 @@ async def _cancel_at_death(caller: Any, task: Any) -> None:
 
 class Front:
     def __init__(self, replicas: Any, max_body: int, timeout: int, api_prefix: str) -> None:
-        self._replicas, self._max_body, self._timeout = replicas, max_body, timeout
+        self._replicas, self._uploads = replicas, Uploads(max_body, timeout)
         self._health_paths = (f"{api_prefix}/health", f"{api_prefix}/v1/health")
         self._application, self._actor = serve.get_replica_context().app_name, get_runtime_context().current_actor
 
@@ -83,8 +84,8 @@ class Front:
     async def _read(self, http: Any) -> Request:
         path, query = (http.scope[part].decode(errors="replace") for part in ("raw_path", "query_string"))
         headers = {name.decode(): value.decode(errors="replace") for name, value in http.headers.raw}
-        body = await read_body(http.stream(), self._max_body, self._timeout)
-        return Request(http.method, path, query, headers, body, http.client.host)
+        async with self._uploads.holding(http.stream()) as body:
+            return Request(http.method, path, query, headers, bytes(body), http.client.host)
 
     def _health(self) -> Reply:
         """From Ray's records, since a request would wait for a free slot."""

@@ -1,10 +1,10 @@
 """The client's side of a request, which outlives the replica and so can say that it was lost."""
 
 import asyncio
-from collections.abc import AsyncIterable, Callable
+from collections.abc import Callable
 from contextlib import aclosing
 
-from llamasrv.errors import TooLargeError, TooSlowError, UnavailableError, error_object
+from llamasrv.errors import UnavailableError, error_object
 from llamasrv.http.json_text import to_json
 from llamasrv.replicas.messages import TAKEN, Parts, Reply
 
@@ -13,19 +13,6 @@ _ATTEMPTS, _PAUSE_SECONDS = 50, 0.1
 
 class ReplicaLostError(UnavailableError):
     pass
-
-
-async def read_body(chunks: AsyncIterable[bytes], most_mib: int, seconds: float) -> bytes:
-    body = bytearray()
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in chunks:
-                body += chunk
-                if len(body) > most_mib << 20:
-                    raise TooLargeError(f"the body is larger than the limit of {most_mib} MiB (--max-body)")
-    except TimeoutError:
-        raise TooSlowError(f"the body did not arrive within {seconds} s (--timeout)") from None
-    return bytes(body)
 
 
 async def once_taken(ask: Callable[[], Parts]) -> Parts:

@@ -1,11 +1,10 @@
-import asyncio
 import json
 
 import pytest
 
-from llamasrv.errors import TooLargeError, TooSlowError, UnavailableError
+from llamasrv.errors import UnavailableError
 from llamasrv.replicas import front
-from llamasrv.replicas.front import ReplicaLostError, ending_with_a_reason, once_taken, read_body
+from llamasrv.replicas.front import ReplicaLostError, ending_with_a_reason, once_taken
 from llamasrv.replicas.messages import TAKEN, Reply
 
 STREAM = Reply(200, {}, None)
@@ -52,16 +51,3 @@ async def test_only_a_request_that_no_server_had_is_sent_again(monkeypatch, dyin
 
     [reply] = [part async for part in ending_with_a_reason(once_taken(replica), "/completion")]
     assert reply.status == status
-
-
-async def test_a_body_is_bounded_in_size_and_time():
-    async def chunks(*sizes, pause=0):
-        for size in sizes:
-            await asyncio.sleep(pause)
-            yield bytes(size)
-
-    assert await read_body(chunks(1, 2**20 - 1), 1, 60) == bytes(2**20)
-    with pytest.raises(TooLargeError, match="--max-body"):
-        await read_body(chunks(1, 2**20), 1, 60)
-    with pytest.raises(TooSlowError, match="--timeout"):
-        await read_body(chunks(1, pause=60), 1, 0.01)
