@@ -6,13 +6,12 @@ import random
 import statistics
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
 
 from benchmarks.server import LLAMASRV, Server, launch, prose
-from benchmarks.stream_gaps import SLOTS, SPARE_TOKENS, flowing
+from benchmarks.stream_gaps import SLOTS, SPARE_TOKENS, flowing, gaps_ms
 
 SLOT, NEW_TOKENS = SLOTS - 1, 16
 
@@ -24,7 +23,7 @@ async def measure(server: Server, action: str, tokens: int) -> None:
         before, start = server.resident_mib(), time.monotonic()
         answer = await asyncio.to_thread(server.post, f"/slots/{SLOT}?action={action}", {"filename": "chat"})
         end, grown = time.monotonic(), server.resident_mib(peak=True) - before
-    gaps = [1000 * (b - a) for times in arrivals for a, b in pairwise(times) if b > start and a < end]
+    gaps = gaps_ms(arrivals, start, end)
     print(f"{answer}\n  peak memory +{grown:.0f} MiB; gaps: mean {statistics.mean(gaps):.0f}, most {max(gaps):.0f} ms")
 
 

@@ -51,6 +51,11 @@ async def flowing(session: aiohttp.ClientSession, tokens: int) -> AsyncIterator[
         await asyncio.wait(streams)
 
 
+def gaps_ms(arrivals: list[list[float]], start: float, end: float) -> list[float]:
+    """Those that overlap the time from `start` to `end`."""
+    return [1000 * (b - a) for times in arrivals for a, b in pairwise(times) if b > start and a < end]
+
+
 async def evaluate(session: aiohttp.ClientSession, body: bytes | None) -> str:
     if body is None:
         return await asyncio.sleep(QUIET_SECONDS, "")
@@ -72,7 +77,7 @@ async def measure(server: Server, tokens: int, size: int) -> None:
                 start = time.monotonic()
                 outcome = await evaluate(session, body if prompt else None)
                 end = time.monotonic()
-            gaps = [1000 * (b - a) for times in arrivals for a, b in pairwise(times) if b > start and a < end]
+            gaps = gaps_ms(arrivals, start, end)
             print(f"{name:24}{end - start:9.1f}{statistics.median(gaps):15.0f}{max(gaps):16.0f}  {outcome}")
 
 

@@ -17,7 +17,7 @@ from llamasrv.engine.generation import Generation, Limits
 from llamasrv.engine.loading import LoadedModel, load_model
 from llamasrv.engine.task import Event, Failed, Finished, Task
 from llamasrv.errors import ApiError, ModelError
-from llamasrv.hub.fetch import fetch_model
+from llamasrv.hub.fetch import model_file
 from llamasrv.logs.setup import silence_logging
 from llamasrv.sampling.sampler import Sampler
 from llamasrv.sampling.settings import SamplingSettings
@@ -78,7 +78,7 @@ def bench(words: Sequence[str]) -> int:
     config = dataclasses.replace(config, parallel=slots, ctx_size=slots * window, max_queue=slots, draft_max=0)
     silence_logging()
     try:
-        model = load_model(config.model or fetch_model(config.hf_repo or "", config.hf_file), config)
+        model = load_model(model_file(config), config)
         print(f"{model.path.name}, {config.threads} threads, depth {args.depth}")
         asyncio.run(_measure(model, args))
     except (ModelError, ApiError, OSError) as error:

@@ -19,7 +19,7 @@ from llamasrv.errors import ApiError, ModelError, UnavailableError
 from llamasrv.http.app import listen
 from llamasrv.http.service import Service
 from llamasrv.http.tasks import prepare_grammars
-from llamasrv.hub.fetch import fetch_model
+from llamasrv.hub.fetch import model_file
 from llamasrv.logs import log
 from llamasrv.sampling.sampler import Sampler
 from llamasrv.sampling.settings import SamplingSettings
@@ -96,8 +96,7 @@ def _watch_signals() -> "asyncio.Future[None]":
 def _load(config: Config) -> LoadedModel:
     if config.chat_template:  # a slip in a flag should not wait for a download
         compile_template(template_source(config.chat_template))
-    path = config.model or fetch_model(config.hf_repo or "", config.hf_file)
-    model = load_model(path, config)
+    model = load_model(model_file(config), config)
     Sampler(SamplingSettings.model_validate(config.request_defaults), model.tokenizer, [], 1)  # checks --logit-bias
     prepare_grammars(config, model)
     if config.mlock and ctypes.CDLL(None, use_errno=True).mlockall(_MCL_CURRENT | _MCL_ONFAULT):

@@ -3,9 +3,14 @@
 import hashlib
 from pathlib import Path
 
+from llamasrv.config import Config
 from llamasrv.errors import ModelError
 from llamasrv.hub.spec import parse_spec
 from llamasrv_kernels.jit import cache_home
+
+
+def model_file(config: Config) -> Path:
+    return config.model or fetch_model(config.hf_repo or "", config.hf_file)
 
 
 def fetch_model(spec: str, file: str | None = None) -> Path:

@@ -49,11 +49,6 @@ def compare(make, plan, types=(), **placement):
         return error(all_logits(backend, TOKENS, **placement), all_logits(oracle, TOKENS, **placement))
 
 
-@pytest.fixture
-def planned(tmp_path):
-    return lambda model: plan_of(model.write(tmp_path / "model.gguf"))
-
-
 @each_backend
 @pytest.mark.parametrize("name", FLOAT_MODELS)
 @pytest.mark.parametrize("window", [None, 21])

@@ -17,18 +17,13 @@ from llamasrv_kernels.cuda.weights import matrix_bytes
 from llamasrv_kernels.pipeline import split_plan
 from llamasrv_kernels.reference import ReferenceBackend
 from llamasrv_kernels.synthetic import RandomWeight, random_tensor
-from tests.support.backends import add_chunk, all_logits, cuda, pages_of, plan_of, random_tokens, reference
+from tests.support.backends import add_chunk, all_logits, cuda, pages_of, random_tokens, reference
 from tests.support.gpu.driver import PretendCard, devices, pretend
 from tests.support.models import FAMILY_MODELS, TinyModel
 
 SMALL = Capacity(64, 16, 256, 32)
 TOKENS = random_tokens(20)
 ONE_LAYER = TinyModel(Type.F16, layers=1)
-
-
-@pytest.fixture
-def planned(tmp_path):
-    return lambda model: plan_of(model.write(tmp_path / "model.gguf"))
 
 
 def with_vocabulary(plan, size):
