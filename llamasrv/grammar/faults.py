@@ -14,6 +14,8 @@ def explained(error: str) -> str:
         return DEAD_END
     if "recursion limit exceeded" in error:
         return "it is nested too deeply"
+    if "grammar.symbols.len()" in error:
+        return "it has too many parts for the parser, which holds about 65,000"
     if "Current row has" in error:
         return "too many choices, or optional properties, are open at one point of the text"
     error = _PLACE_AND_SOURCE.sub("", error).strip()

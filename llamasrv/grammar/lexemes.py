@@ -3,20 +3,22 @@
 llguidance's lexer is far quicker than its parser, but greedy: while one lexeme can go on, it ends none, and it
 never goes back. So a regular expression is left whole only where no other lexeme can start with the same character
 at the same point, and nothing that could carry it on can follow it. Otherwise it is split, if need be into single
-characters, which are always safe.
+characters, which are always safe. A wide class that only competes at its start is peeled instead.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, partial, reduce
 from itertools import count, pairwise
 from operator import or_
 
 from llamasrv.grammar.effort import Effort, OverspentError
 from llamasrv.grammar.expressions import ROOT, Call, Choice, Expression, Repeat, Rules, Sequence, Tokens
+from llamasrv.grammar.peeling import peel
 from llamasrv.grammar.regular import Outline, Regular
 
 _MOST_EFFORT = 1_000_000
+_MOST_PEELS = 128  # a rival that is itself a loop would go on for ever
 _ANY_TOKEN = 1 << 129
 _TOKENS = Outline(False, _ANY_TOKEN, 0, _ANY_TOKEN)
 Points = frozenset[int]
@@ -43,6 +45,8 @@ class _Automaton:
 
     def __init__(self, regular: Regular) -> None:
         self._outlines, self._effort, self._points = regular.outlines, Effort(_MOST_EFFORT), count()
+        self._peel = cache(partial(peel, regular))  # the places of one expression must go on sharing its parts
+        self._peels_left = _MOST_PEELS
         self._rules = {name: self._marked(body) for name, body in regular.rules.items()}
         self._skips: dict[int, list[int]] = defaultdict(list)
         self._steps: dict[int, tuple[Lexeme, int]] = {}
@@ -121,9 +125,14 @@ class _Automaton:
             for whole in afters:
                 first = self._outline(whole).first
                 taken, contested = taken | first, contested | taken & first
-            if unsafe := [lexeme for lexeme, after in expected if self._is_unsafe(lexeme.whole, contested, after)]:
-                for lexeme in unsafe:
-                    lexeme.split = lexeme.split or self._with_marked_parts(lexeme.whole)
+            rivals = [each for each, _ in expected if each.whole.parts and self._outline(each.whole).first & contested]
+            running_on = [lexeme for lexeme, after in expected if self._runs_on(lexeme.whole, after)]
+            for lexeme in running_on:
+                lexeme.split = lexeme.split or self._with_marked_parts(lexeme.whole)
+            for lexeme in rivals:
+                whole = lexeme.whole
+                lexeme.split = lexeme.split or self._peeled(whole, contested) or self._with_marked_parts(whole)
+            if rivals or running_on:
                 has_split = True
                 continue
             following = set(map(frozenset, afters.values()))
@@ -134,10 +143,17 @@ class _Automaton:
             seen |= following
         return has_split
 
-    def _is_unsafe(self, whole: Expression, contested: int, after: int) -> bool:
-        _, first, beyond, *_ = self._outline(whole)
-        if whole.parts and first & contested:
-            return True
+    def _peeled(self, whole: Expression, contested: int) -> Expression | None:
+        if not self._peels_left or not (peeled := self._peel(whole, contested)):
+            return None
+        self._peels_left -= 1
+        self._effort.spend(50)
+        step, rest, free = map(self._marked, peeled)
+        return Choice((Sequence((step, rest)), free, *[Sequence()] * self._outline(whole).may_be_empty))
+
+    def _runs_on(self, whole: Expression, after: int) -> bool:
+        """Whether what can follow it could also carry it on."""
+        beyond = self._outline(whole).beyond
         if beyond and after not in self._following:
             firsts = (self._outline(lexeme.whole).first for lexeme, _ in self._expected(frozenset([after])))
             self._following[after] = reduce(or_, firsts, 0)

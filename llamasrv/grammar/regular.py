@@ -11,7 +11,7 @@ from llamasrv.grammar.expressions import Call, Characters, Choice, Expression, R
 
 _DEEPEST = 64
 _MOST_OPTIONAL = 200  # in a row: the lexer's time grows with their square, and has no limit
-_NOT_ASCII = 128
+NOT_ASCII = 128
 _EMPTY = Sequence()
 
 
@@ -37,6 +37,13 @@ class Regular:
         calls = {name: set(self._calls(body)) for name, body in self.rules.items()}
         for name in dict.fromkeys([*_clear_of_cycles(calls, self._effort), *rules]):
             self.rules[name] = self._inlined(self.rules[name])
+
+    def outlined(self, expression: Expression) -> Expression:
+        """A new expression, made of outlined ones, and now among them."""
+        outline = self._outline(expression)
+        assert outline
+        self.outlines[expression] = outline
+        return expression
 
     def _calls(self, body: Expression) -> Iterator[str]:
         for expression in body.walk():
@@ -86,7 +93,7 @@ class Regular:
         match expression:
             case Characters(ranges=ranges):
                 for low, high in ranges:
-                    first = within = first | (2 << min(high, _NOT_ASCII)) - (1 << min(low, _NOT_ASCII))
+                    first = within = first | (2 << min(high, NOT_ASCII)) - (1 << min(low, NOT_ASCII))
             case Repeat(least=least, most=most):
                 may_be_empty, first, beyond, within, _ = parts[0]
                 if most != 1:

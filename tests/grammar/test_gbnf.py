@@ -1,6 +1,7 @@
 import pytest
 
 from llamasrv.errors import InvalidRequestError
+from llamasrv.grammar.constraint import Grammar
 from llamasrv.grammar.gbnf import Gbnf
 from llamasrv.grammar.lark import to_lark
 from llamasrv.grammar.settings import vocabulary_of
@@ -91,6 +92,12 @@ def test_a_bad_grammar_is_refused_with_its_position(gbnf, message):
     with pytest.raises(InvalidRequestError) as refusal:
         compiled(grammar=gbnf)
     assert message in refusal.value.message
+
+
+def test_a_grammar_too_large_for_the_parser_is_refused_in_plain_words():
+    lark = "start: " + " ".join(f"r{n}" for n in range(33_000)) + "".join(f'\nr{n}: "a"?' for n in range(33_000))
+    with pytest.raises(InvalidRequestError, match=r"^grammar: it has too many parts"):
+        Grammar("grammar", lark, vocabulary_of(TOKENIZER), (), [])
 
 
 def test_the_text_of_a_string_is_left_to_the_lexer_in_a_recursive_grammar():
