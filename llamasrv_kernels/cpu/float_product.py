@@ -43,6 +43,8 @@ def _kernel(type_id: int) -> Callable[..., None]:
             for t in range(0, tokens, TILE_TOKENS):
                 if t == tokens - 1:
                     _multiply_tile(type_id, 1, a, band, start + t, totals + t * VECTOR_BYTES)
+                elif t == tokens - 2:
+                    _multiply_tile(type_id, 2, a, band, start + t, totals + t * VECTOR_BYTES)
                 else:
                     _multiply_tile(type_id, TILE_TOKENS, a, band, start + t, totals + t * VECTOR_BYTES)
             write_band(a, band, start, tokens, totals)

@@ -103,12 +103,14 @@ def _kernel(type_id: int) -> Callable[..., None]:
                         _add_expanded(type_id, expanded, record + t * size, totals + t * VECTOR_BYTES)
                     record += gap
             else:
-                tiled = (tokens + TILE_TOKENS - 2) // TILE_TOKENS * TILE_TOKENS  # a last lone token needs no tile
+                tiled = (tokens + TILE_TOKENS - 3) // TILE_TOKENS * TILE_TOKENS  # a last one or two need no whole tile
                 for panel in panels:
                     for t in range(0, tiled, TILE_TOKENS):
                         _add_stored(type_id, TILE_TOKENS, weights, panel, record + t * size, totals + t * VECTOR_BYTES)
-                    if tiled < tokens:
+                    if tokens - tiled == 1:
                         _add_stored(type_id, 1, weights, panel, record + tiled * size, totals + tiled * VECTOR_BYTES)
+                    elif tokens - tiled == 2:
+                        _add_stored(type_id, 2, weights, panel, record + tiled * size, totals + tiled * VECTOR_BYTES)
                     record += gap
             write_band(a, band, start, tokens, totals)
 

@@ -90,7 +90,7 @@ def test_product_matches_gguf(weight):
 def test_no_batch_size_changes_a_bit(weight):
     x = activations(weight)
     whole = multiply(weight, x)
-    for batch in (1, 2, 4, 5, 9, 10, 65):
+    for batch in (1, 2, 4, 5, 6, 9, 10, 65):
         assert multiply(weight, x, batch).tobytes() == whole.tobytes(), batch
 
 
