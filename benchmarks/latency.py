@@ -37,6 +37,7 @@ def _cases() -> dict[str, dict[str, Any]]:
             "temperature": 0,
         },
         "a new story": {"prompt": _chat("Write a long story about a fox."), "seed": 1, "ignore_eos": True},
+        "new code": {"prompt": _chat("Write a Python class for a queue of limited size, with tests."), "seed": 1},
     }
 
 

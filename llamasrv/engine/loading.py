@@ -26,6 +26,7 @@ from llamasrv.text.tokenizer import Tokenizer
 from llamasrv_kernels.backend import Capacity
 
 _DRAFT_WINDOW, _DRAFT_ROWS = 4096, 128
+_DRAFT_TIME_FOR_SIZE = 1.5  # small matrices stream from memory less well
 _MOST_DIFFERING_TOKENS = 256  # sizes of one family differ in their padding and special tokens
 
 
@@ -90,5 +91,6 @@ def _load_drafter(
         )
     window = min(window, decoder.trained_context, _DRAFT_WINDOW)
     capacity = Capacity(_DRAFT_ROWS, 1, window, config.slot_count * pages_for(window))
-    hardware, cost = Hardware(decoder.plan, config, capacity), stored_bytes(decoder.plan) / stored_bytes(main.plan)
+    hardware = Hardware(decoder.plan, config, capacity)
+    cost = _DRAFT_TIME_FOR_SIZE * stored_bytes(decoder.plan) / stored_bytes(main.plan)
     return ModelDrafter(hardware.build(capacity), capacity, shared, cost), capacity.pages * hardware.cpu.page

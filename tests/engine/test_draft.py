@@ -57,6 +57,25 @@ def test_wrong_guesses_stop_within_their_allowance():
     assert 0 < client.tally.drafted * 0.25 < 0.03 * 400
 
 
+class Costly:
+    """Never has a guess, and counts the time that a model would take to find none."""
+
+    cost, spent, read = 0.4, 0.0, 10
+
+    def guess(self, slot_id, history, fresh, most):
+        length = len(history) + len(fresh)
+        self.spent, self.read = self.spent + self.cost * (1 + 0.25 * (length - self.read - 1)), length
+        return []
+
+
+def test_a_useless_drafter_pays_for_catching_up_and_holds_no_other_back():
+    alone = drafting_rig(wrong_every=7).ask(text(0, 10), 400).tally
+    costly, seer = Costly(), Seer(wrong_every=7)
+    seer.rig = Rig(64, drafting=Drafting([costly, seer], 15))
+    assert seer.rig.ask(text(0, 10), 400).tally.accepted == alone.accepted > 200
+    assert 0 < costly.spent < 0.03 * 400
+
+
 @pytest.mark.parametrize("options", [{"most": 0}, {"least": 6}])
 def test_limits_that_no_draft_meets_turn_drafting_off(options):
     assert "draft_n" not in drafting_rig(wrong_every=50, **options).ask(text(0, 10), 40).tally.timings
@@ -76,10 +95,10 @@ def test_a_failure_inside_a_draft_follows_the_tokens_before_it():
 
 
 class Counter:
-    """A back end that is sure of the next number, but for after a 9, and checks what it is given."""
+    """A back end that expects the next number, but for after a 9, and checks what it is given."""
 
-    def __init__(self, capacity):
-        self.capacity, self.evaluated = capacity, 0
+    def __init__(self, capacity, probability):
+        self.capacity, self.evaluated, self._logit = capacity, 0, np.log(19 * probability / (1 - probability))
 
     def run(self, batch):
         assert len(batch.rows) <= self.capacity.rows
@@ -87,12 +106,12 @@ class Counter:
         assert max(batch.pages) < self.capacity.pages
         self.evaluated += len(batch.rows)
         logits, last = np.zeros((1, 20), np.float32), batch.rows[-1].token
-        logits[0, (last + 1) % 20] = 20 * (last != 9)
+        logits[0, (last + 1) % 20] = self._logit * (last != 9)
         return Result(logits, logits[:0])
 
 
-def model_drafter(window=64):
-    backend = Counter(Capacity(16, 1, window, 2 * -(-window // 32)))
+def model_drafter(window=64, probability=0.9999):
+    backend = Counter(Capacity(16, 1, window, 2 * -(-window // 32)), probability)
     return backend, ModelDrafter(backend, backend.capacity, 20, 0.1)
 
 
@@ -101,6 +120,11 @@ def test_a_model_guesses_while_it_is_sure_and_evaluates_nothing_twice():
     assert drafter.guess(1, array("i", [0, 1]), [2], 3) == [3, 4, 5]
     assert drafter.guess(1, array("i", [0, 1, 2]), [3, 7], 5) == [8, 9]
     assert backend.evaluated == (3 + 2) + (1 + 2)
+
+
+@pytest.mark.parametrize(("probability", "length"), [(0.15, 0), (0.3, 1), (0.85, 2), (0.95, 5)])
+def test_a_draft_ends_once_the_model_doubts_it_as_a_whole(probability, length):
+    assert model_drafter(probability=probability)[1].guess(0, array("i"), [0], 8) == [1, 2, 3, 4, 5][:length]
 
 
 def test_a_model_catches_up_with_a_long_prompt_over_several_steps():

@@ -9,7 +9,8 @@ from llamasrv.cache.prefix import common_length
 from llamasrv.cache.window import pages_for
 from llamasrv_kernels.backend import Backend, Batch, Capacity, Row
 
-_LEAST_PROBABILITY = 0.5  # a token that the small model doubts is seldom the large one's choice
+# The small model's probability for a whole draft is close to the chance that the large one agrees with all of it.
+_WORTH_A_ROW, _WORTH_GOING_ON = 0.2, 0.8
 
 
 class ModelDrafter:
@@ -32,12 +33,14 @@ class ModelDrafter:
             return []
         logits = self._evaluate(slot_id, behind[: self._capacity.rows])
         draft: list[int] = []
+        chance = 1.0
         while len(held) >= len(context):  # a long prompt takes several steps to catch up with
             token = int(logits.argmax())
-            if not np.exp(logits - logits[token]).sum() <= 1 / _LEAST_PROBABILITY:
+            chance /= float(np.exp(logits - logits[token]).sum())
+            if not chance >= _WORTH_A_ROW:
                 break
             draft.append(token)
-            if len(draft) == most:
+            if len(draft) == most or chance < _WORTH_GOING_ON:
                 break
             logits = self._evaluate(slot_id, [token])
         return draft

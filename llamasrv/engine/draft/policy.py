@@ -32,26 +32,41 @@ class Drafting:
         return min(self.most, rows // streams - 1) if streams <= MOST_STREAMS else 0
 
 
+@dataclass
+class _Balance:
+    drafter: Drafter
+    credit: float = _FIRST_CREDIT
+    missed: int = 0
+    """Tokens that came while it was not asked, which it must read before its next guess."""
+
+
 class Account:
-    """The time that guessing has saved a task, in steps. It guesses only while that is positive."""
+    """The time that each drafter has saved a task, in steps. It is asked only while that is positive."""
 
     def __init__(self, drafting: Drafting, slot_id: int) -> None:
-        self._drafting, self._slot_id = drafting, slot_id
-        self._credit = _FIRST_CREDIT
+        self._least, self._slot_id = drafting.least, slot_id
+        self._balances = [_Balance(drafter) for drafter in drafting.drafters]
+        self._author: _Balance | None = None
         self.draft: list[int] = []
         self.drafted = self.accepted = 0
 
     def settle(self, drafted: int, accepted: int, streams: int) -> None:
         self.drafted += drafted
         self.accepted += accepted
-        self._credit = min(_MOST_CREDIT, self._credit + _ALLOWANCE + accepted - drafted * streams * _ROW_COST)
+        for balance in self._balances:
+            saved = accepted - drafted * streams * _ROW_COST if balance is self._author else 0
+            balance.credit = min(_MOST_CREDIT, balance.credit + _ALLOWANCE + saved)
 
     def guess(self, history: "array[int]", fresh: list[int], most: int) -> None:
-        self.draft = []
-        for drafter in self._drafting.drafters if most > 0 and self._credit > 0 else ():
-            affordable = max(self._drafting.least, int((self._credit + 1) / (_ROW_COST + drafter.cost)), 1)
-            draft = drafter.guess(self._slot_id, history, fresh, min(most, affordable))
-            self._credit -= drafter.cost * max(1, len(draft))
-            if len(draft) >= max(1, self._drafting.least):
-                self.draft = draft
-                return
+        self.draft, self._author = [], None
+        for balance in self._balances:
+            if self.draft or most < 1 or balance.credit <= 0:
+                balance.missed += len(fresh)
+                continue
+            cost = balance.drafter.cost
+            affordable = max(self._least, int((balance.credit + 1) / (_ROW_COST + cost)), 1)
+            draft = balance.drafter.guess(self._slot_id, history, fresh, min(most, affordable))
+            balance.credit -= cost * (max(1, len(draft)) + balance.missed * _ROW_COST)
+            balance.missed = 0
+            if len(draft) >= max(1, self._least):
+                self.draft, self._author = draft, balance
