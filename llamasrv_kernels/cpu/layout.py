@@ -71,6 +71,9 @@ class Rounding:
     group: int
     has_sums: bool
     """Whether each `group` has a short with the sum of its quants, to be multiplied by a min."""
+    largest_mean: int
+    """If not 0, the step is widened until no half of a `group` has a larger mean magnitude, which few ever reach.
+    A half's products share a short, and those of five-bit weights could overflow it otherwise."""
 
     @property
     def step(self) -> int:
@@ -102,11 +105,11 @@ class Layout:
         """Products of full bytes would overflow AVX2's byte instruction, so these are multiplied as shorts."""
         self.operands = stored.block // (2 if self.in_shorts else 4)
         """The vectors of quants that a block unpacks to."""
-        largest = stored.quants.zero or 2**stored.quants.width - 1
-        self.run_words = min(stored.group // 4, 32767 // (2 * 127 * largest))
-        """How many words' products of bytes can be added up in shorts."""
+        largest_weight = stored.quants.zero or 2**stored.quants.width - 1
+        fitting = 32767 // (largest_weight * stored.group // 2)
+        largest_mean = 0 if self.in_shorts or fitting >= 127 else fitting - 1  # rounding can add a half
         quant_bytes, has_sums = 2 if self.in_shorts else 1, stored.dmin is not None
-        self.rounding = Rounding(stored.block, quant_bytes, stored.quants.zero, stored.group, has_sums)
+        self.rounding = Rounding(stored.block, quant_bytes, stored.quants.zero, stored.group, has_sums, largest_mean)
 
 
 @cache

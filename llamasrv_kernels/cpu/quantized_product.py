@@ -31,12 +31,11 @@ def _short_products(panel: Panel, records: list[Int]) -> list[Vec]:
 def _byte_products(panel: Panel, records: list[Int]) -> list[Vec]:
     """For each token, the block's sum of `scale * quant * activation`."""
     layout, rounding = panel.layout, panel.layout.rounding
-    totals = [constant(0)] * len(records)
-    for first in range(0, layout.operands, layout.run_words):
-        group = 4 * first // rounding.group
+    totals, words = [constant(0)] * len(records), rounding.group // 4
+    for group in range(layout.groups):
         starts = [record + rounding.extras + 4 * group for record in records]
         shorts = [simd.broadcast_int(start) if rounding.zero else constant(0) for start in starts]
-        for word in range(first, first + layout.run_words):
+        for word in range(group * words, (group + 1) * words):
             quants = panel.quants(word)
             for t, record in enumerate(records):
                 products = simd.dot_bytes(quants, simd.broadcast_int(record + 4 * word))

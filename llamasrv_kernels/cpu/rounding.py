@@ -1,6 +1,6 @@
 """Rounds activations to integers, block by block, for the quantized products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import add
 
@@ -29,10 +29,14 @@ def locate_records(records: int, token: int, rows: int, blocks: int, size: int) 
     return records + (start * blocks + token - start) * size, tiles * TILE_TOKENS * size
 
 
-def store_rounded(values: list[Vec], target: Int, step: Int, size: int) -> list[Vec]:
+def _magnitude_bits(floats: Vec) -> Vec:
+    return simd.as_ints(floats) & 0x7FFFFFFF
+
+
+def store_rounded(values: list[Vec], target: Int, step: Int, size: int, room_for: Sequence[Vec] = ()) -> list[Vec]:
     """Write a block as integers of `size` bytes, and the step that scales it back. Gives the integers."""
     # Magnitudes order like their bits. Compared so, a NaN wins, and reaches the output through the step.
-    magnitudes = [simd.as_ints(value) & 0x7FFFFFFF for value in values]
+    magnitudes = map(_magnitude_bits, [*values, *room_for])
     peak = simd.as_floats(simd.fold(simd.maximum, reduce(simd.maximum, magnitudes)))
     simd.store_first(step, peak / LARGEST_QUANT[size])
     inverse = constant(LARGEST_QUANT[size]) / simd.maximum(peak, 1e-30)
@@ -42,12 +46,20 @@ def store_rounded(values: list[Vec], target: Int, step: Int, size: int) -> list[
     return quants
 
 
+def _peak_for_mean(rounding: Rounding, group: list[Vec]) -> Vec:
+    """The peak at which each half of `group` would have the largest mean that is allowed."""
+    magnitudes = reduce(add, (simd.as_floats(_magnitude_bits(value)) for value in group))
+    return simd.fold(add, magnitudes, apart=2) * (LARGEST_QUANT[1] / (rounding.largest_mean * rounding.group // 2))
+
+
 @traced
 def _round_block(type_id: int, source: Int, record: Int) -> None:
     rounding = layout_of(type_id).rounding
     values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(rounding.block // LANES)]
-    quants = store_rounded(values, record, record + rounding.step, rounding.quant_bytes)
     per_group = rounding.group // LANES
+    starts = range(0, len(values), per_group) if rounding.largest_mean else ()
+    peaks = [_peak_for_mean(rounding, values[start:][:per_group]) for start in starts]
+    quants = store_rounded(values, record, record + rounding.step, rounding.quant_bytes, peaks)
     for group in range(rounding.block // rounding.group):
         sums = reduce(add, quants[group * per_group :][:per_group])
         if rounding.zero:

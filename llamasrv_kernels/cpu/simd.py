@@ -188,10 +188,10 @@ def multiply_add(left: Vec, right: Vec | float, addend: Vec | float) -> Vec:
     return each(lambda *registers: _call("llvm.fma.v8f32", FLOATS, *registers), left, right, addend)
 
 
-def fold(combine: Callable[[Vec, Vec], Vec], vector: Vec) -> Vec:
-    """Combine all the lanes, in a fixed order, and leave the result in each."""
+def fold(combine: Callable[[Vec, Vec], Vec], vector: Vec, apart: int = 0) -> Vec:
+    """Combine all the lanes, in a fixed order, and leave the result in each; or keep two sets `apart` by that bit."""
     vector = combine(vector, Vec(vector.registers[::-1]))
-    for distance in (4, 2, 1):
+    for distance in (bit for bit in (4, 2, 1) if bit != apart):
         partners = [lane ^ distance for lane in range(REGISTER_LANES)]
         vector = combine(vector, Vec([shuffle(r, r, partners) for r in vector.registers]))
     return vector

@@ -74,6 +74,9 @@ def multiply(weight, x, batch=TOKENS):
 def rounded(x, rounding):
     blocks, largest = x.reshape(len(x), -1, rounding.block), {1: 127, 2: 2047}[rounding.quant_bytes]
     peaks = np.abs(blocks).max(axis=2, keepdims=True)
+    if rounding.largest_mean:
+        halves = np.abs(blocks).reshape(*blocks.shape[:2], -1, rounding.group // 4, 2, 2).mean(axis=(3, 5))
+        peaks = np.maximum(peaks, halves.max(axis=(2, 3))[..., None] * np.float32(largest / rounding.largest_mean))
     quants = np.rint(blocks * (np.float32(largest) / np.maximum(peaks, np.float32(1e-30))))
     return (quants * peaks.astype(np.float64) / largest).reshape(x.shape)
 
@@ -85,6 +88,15 @@ def test_product_matches_gguf(weight):
     seen = x if weight.type in FLOATS else rounded(x, layout_of(weight.type).rounding)
     assert (np.abs(got - seen @ exact.T) <= 2e-6 * scale).all()
     assert (np.abs(got - x @ exact.T) <= 4e-3 * scale).all()
+
+
+def test_no_short_overflows_when_a_half_of_each_word_has_it_all_or_most_values_round_up(weight):
+    patterns = [[0, 0, 1, 1], [-1, -1, 0, 0], [64.6] * 28 + [67.8] * 4]
+    x = np.array([np.resize(pattern, weight.shape[1]) for pattern in patterns], np.float32)
+    exact = gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
+    seen = x if weight.type in FLOATS else rounded(x, layout_of(weight.type).rounding)
+    scale = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(exact, axis=1))
+    assert (np.abs(multiply(weight, x) - seen @ exact.T) <= 2e-6 * scale).all()
 
 
 def test_no_batch_size_changes_a_bit(weight):
