@@ -19,7 +19,7 @@ class ModelDrafter:
         self._backend, self._capacity, self._vocabulary = backend, capacity, vocabulary
         self._held: dict[int, array[int]] = {}
 
-    def guess(self, slot_id: int, history: "array[int]", fresh: list[int], most: int) -> list[int]:
+    def guess(self, slot_id: int, history: "array[int]", fresh: list[int], most: int) -> list[int] | None:
         # A history that outgrows the window is cut by halves: a guess need not be exact, only cheap.
         half = max(1, self._capacity.window // 2)
         start = max(0, (len(history) + len(fresh)) // half - 1) * half
@@ -32,9 +32,11 @@ class ModelDrafter:
         if most < 1 or max(behind) >= self._vocabulary:
             return []
         logits = self._evaluate(slot_id, behind[: self._capacity.rows])
+        if len(held) < len(context):  # a long prompt takes several steps to catch up with
+            return None
         draft: list[int] = []
         chance = 1.0
-        while len(held) >= len(context):  # a long prompt takes several steps to catch up with
+        while True:
             token = int(logits.argmax())
             chance /= float(np.exp(logits - logits[token]).sum())
             if not chance >= _WORTH_A_ROW:

@@ -16,8 +16,8 @@ class Drafter(Protocol):
     def cost(self) -> float:
         """The time it takes over one token, in steps of the main model."""
 
-    def guess(self, slot_id: int, history: "array[int]", fresh: list[int], most: int) -> list[int]:
-        """Up to `most` tokens to follow `history` and then `fresh`."""
+    def guess(self, slot_id: int, history: "array[int]", fresh: list[int], most: int) -> list[int] | None:
+        """Up to `most` tokens to follow `history` and then `fresh`. None if it has yet more of them to read."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Account:
             cost = balance.drafter.cost
             affordable = max(self._least, int((balance.credit + 1) / (_ROW_COST + cost)), 1)
             draft = balance.drafter.guess(self._slot_id, history, fresh, min(most, affordable))
-            balance.credit -= cost * (max(1, len(draft)) + balance.missed * _ROW_COST)
+            passes = 0 if draft is None else max(1, len(draft))  # reading a prompt is part of its prefill
+            balance.credit -= cost * (passes + balance.missed * _ROW_COST)
             balance.missed = 0
-            if len(draft) >= max(1, self._least):
+            if draft and len(draft) >= self._least:
                 self.draft, self._author = draft, balance
