@@ -9,7 +9,7 @@ from ray import get_runtime_context, serve
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
-from starlette.responses import Response, StreamingResponse  # type: ignore[import-not-found, unused-ignore]
+from starlette.responses import Response, StreamingResponse
 
 from llamasrv.errors import ApiError, UnavailableError
 from llamasrv.http.uploads import Uploads
