@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamasrv_kernels.backend import Backend, Batch, PageImage, Result
-from llamasrv_kernels.plan import Attention, Norm, Plan, RopeStore
+from llamasrv_kernels.plan import Attention, Norm, Operation, Plan, RopeStore
 
 
 class Stage(Protocol):
@@ -22,6 +22,13 @@ class Stage(Protocol):
     def write_page(self, page: int, image: PageImage) -> None: ...
 
     def close(self) -> None: ...
+
+
+def renumbered(operations: Sequence[Operation], shift: int) -> tuple[Operation, ...]:
+    """With `shift` added to the number of each layer."""
+    return tuple(
+        replace(op, layer=op.layer + shift) if isinstance(op, RopeStore | Attention) else op for op in operations
+    )
 
 
 def split_plan(plan: Plan, layers: Sequence[int]) -> list[Plan]:
@@ -37,10 +44,7 @@ def split_plan(plan: Plan, layers: Sequence[int]) -> list[Plan]:
     return [
         replace(
             plan,
-            operations=tuple(
-                replace(op, layer=op.layer - first) if isinstance(op, RopeStore | Attention) else op
-                for op in plan.operations[start:stop]
-            ),
+            operations=renumbered(plan.operations[start:stop], -first),
             layers=end - first,
             layer_heads={layer - first: heads for layer, heads in plan.layer_heads.items() if first <= layer < end},
         )

@@ -59,6 +59,11 @@ Rules = dict[str, Expression]
 ROOT = "root"
 
 
+def any_of(options: Iterable[Expression | None]) -> Choice | None:
+    """None stands for what matches nothing."""
+    return Choice(kept) if (kept := tuple(filter(None, options))) else None
+
+
 def outside(ranges: Iterable[tuple[int, int]], last: int) -> Ranges:
     """The numbers from 0 to `last` that are in none of `ranges`, which may overlap or be empty."""
     gaps, start = [], 0

@@ -3,7 +3,7 @@
 from sys import maxunicode
 from typing import NamedTuple
 
-from llamasrv.grammar.expressions import Characters, Choice, Expression, Repeat, Sequence, outside
+from llamasrv.grammar.expressions import Characters, Choice, Expression, Repeat, Sequence, any_of, outside
 from llamasrv.grammar.regular import NOT_ASCII, Regular
 
 _WIDE = 20  # characters; with fewer, the parser meets few tokens anyway
@@ -50,7 +50,7 @@ def _sides(regular: Regular, step: Expression, contested: int) -> Sides:
             sides = [Characters(ranges=kept) if kept else None for kept in both]
         case Choice(parts=parts):
             each = zip(*(_sides(regular, part, contested) for part in parts), strict=True)
-            sides = [Choice(kept) if (kept := tuple(filter(None, side))) else None for side in each]
+            sides = [any_of(side) for side in each]
         case _:
             return step, None
     shared, own = (side and regular.outlined(side) for side in sides)

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from llamasrv.grammar.effort import Effort
-from llamasrv.grammar.expressions import Call, Characters, Choice, Expression, Repeat, Rules, Sequence
+from llamasrv.grammar.expressions import Call, Characters, Choice, Expression, Repeat, Rules, Sequence, any_of
 
 _DEEPEST = 64
 _MOST_OPTIONAL = 200  # in a row: the lexer's time grows with their square, and has no limit
@@ -66,7 +66,7 @@ class Regular:
                 again, done = self._peeled(name, Choice((part, _EMPTY)))
             case Choice(parts=parts):
                 sides = zip(*(self._peeled(name, part) for part in parts), strict=True)
-                again, done = (Choice(kept) if (kept := tuple(filter(None, side))) else None for side in sides)
+                again, done = map(any_of, sides)
             case Sequence(parts=(*head, last)):
                 again, done = (side and Sequence((*head, side)) for side in self._peeled(name, last))
             case _:

@@ -57,11 +57,11 @@ def _round_block(type_id: int, source: Int, record: Int) -> None:
     rounding = layout_of(type_id).rounding
     values = [simd.load_floats(source + i * VECTOR_BYTES) for i in range(rounding.block // LANES)]
     per_group = rounding.group // LANES
-    starts = range(0, len(values), per_group) if rounding.largest_mean else ()
-    peaks = [_peak_for_mean(rounding, values[start:][:per_group]) for start in starts]
+    groups = [slice(start, start + per_group) for start in range(0, len(values), per_group)]
+    peaks = [_peak_for_mean(rounding, values[part]) for part in groups if rounding.largest_mean]
     quants = store_rounded(values, record, record + rounding.step, rounding.quant_bytes, peaks)
-    for group in range(rounding.block // rounding.group):
-        sums = reduce(add, quants[group * per_group :][:per_group])
+    for group, part in enumerate(groups):
+        sums = reduce(add, quants[part])
         if rounding.zero:
             # A word's first two products go to its lane's low short, and the other two to the high one.
             shares = (sums * -rounding.zero & 0xFFFF) << simd.lanes([0, 0, 16, 16] * (LANES // 4))

@@ -18,7 +18,7 @@ from llamasrv_kernels.cuda.instruction import INSTRUCTIONS, WARP, Instruction
 from llamasrv_kernels.cuda.primitives import as_real, as_word, load, store
 from llamasrv_kernels.cuda.product import WIDE
 from llamasrv_kernels.cuda.tracing import Address, unrolled
-from llamasrv_kernels.pipeline import Pipeline, split_plan
+from llamasrv_kernels.pipeline import Pipeline, renumbered, split_plan
 from llamasrv_kernels.plan import (
     Attention,
     Embed,
@@ -101,9 +101,7 @@ def _unlike_layers(plan: Plan) -> Plan:
     others = [layer for layer in kinds.values() if layer is not layers[-1]]
     operations = list(embedding.operations)
     for index, layer in enumerate(chosen := [*others, layers[-1]]):
-        operations += [
-            replace(op, layer=index) if isinstance(op, RopeStore | Attention) else op for op in layer.operations
-        ]
+        operations += renumbered(layer.operations, index)
     return replace(plan, operations=tuple(operations), layers=len(chosen), layer_heads={})
 
 

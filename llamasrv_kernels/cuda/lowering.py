@@ -9,10 +9,7 @@ from llamasrv_kernels.cuda.compiler import Step
 from llamasrv_kernels.cuda.expert_steps import ExpertSteps
 from llamasrv_kernels.cuda.layout import layout_of
 from llamasrv_kernels.cuda.pool import Pool
-from llamasrv_kernels.cuda.product import (
-    choose_tile,
-    product,
-)
+from llamasrv_kernels.cuda.product import choose_tile, product
 from llamasrv_kernels.cuda.records import Rounding, Target
 from llamasrv_kernels.cuda.rowwise import by_span
 from llamasrv_kernels.cuda.tables import ALL_ROWS, KEPT_ROWS, OUTPUT_ROWS, TILES, Tables

@@ -91,9 +91,9 @@ def _padded(rows: NDArray[np.generic], width: int) -> NDArray[np.generic]:
 def _quantized_panels(layout: QuantizedLayout, stored: Bytes, panels: int) -> Bytes:
     size = layout.blocks * layout.format.size
     rows = _padded(stored, panels * size).reshape(-1, BAND, panels, size)
-    whole = np.pad(rows, [(0, 0)] * 3 + [(0, -size % 4)]).view(np.uint32)
+    whole = np.pad(rows, [(0, 0)] * 3 + [(0, -size % 4)]) if size % 4 else rows
     words = np.empty((len(rows), panels, layout.panel_bytes // 4), np.uint32)
-    _move_bits(whole, *_tables(layout), words)
+    _move_bits(whole.view(np.uint32), *_tables(layout), words)
     return words.view(np.uint8)
 
 

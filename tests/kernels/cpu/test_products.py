@@ -81,22 +81,24 @@ def rounded(x, rounding):
     return (quants * peaks.astype(np.float64) / largest).reshape(x.shape)
 
 
-def test_product_matches_gguf(weight):
-    x, exact = activations(weight), gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
-    got = multiply(weight, x)
+def is_within(tolerance, got, weight, x, *, after_rounding):
+    """Of the exact product, relative to the sizes of its factors."""
+    exact = gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
     scale = np.outer(np.linalg.norm(x.astype(np.float64), axis=1), np.linalg.norm(exact, axis=1))
-    seen = x if weight.type in FLOATS else rounded(x, layout_of(weight.type).rounding)
-    assert (np.abs(got - seen @ exact.T) <= 2e-6 * scale).all()
-    assert (np.abs(got - x @ exact.T) <= 4e-3 * scale).all()
+    seen = rounded(x, layout_of(weight.type).rounding) if after_rounding and weight.type not in FLOATS else x
+    return (np.abs(got - seen @ exact.T) <= tolerance * scale).all()
+
+
+def test_product_matches_gguf(weight):
+    got = multiply(weight, x := activations(weight))
+    assert is_within(2e-6, got, weight, x, after_rounding=True)
+    assert is_within(4e-3, got, weight, x, after_rounding=False)
 
 
 def test_no_short_overflows_when_a_half_of_each_word_has_it_all_or_most_values_round_up(weight):
     patterns = [[0, 0, 1, 1], [-1, -1, 0, 0], [64.6] * 28 + [67.8] * 4]
     x = np.array([np.resize(pattern, weight.shape[1]) for pattern in patterns], np.float32)
-    exact = gguf.quants.dequantize(weight.raw, weight.type).astype(np.float64)
-    seen = x if weight.type in FLOATS else rounded(x, layout_of(weight.type).rounding)
-    scale = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(exact, axis=1))
-    assert (np.abs(multiply(weight, x) - seen @ exact.T) <= 2e-6 * scale).all()
+    assert is_within(2e-6, multiply(weight, x), weight, x, after_rounding=True)
 
 
 def test_no_batch_size_changes_a_bit(weight):
